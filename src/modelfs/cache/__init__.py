@@ -1,0 +1,1 @@
+"""Content-addressed files on disk, their index, the budget and eviction."""

@@ -1,0 +1,193 @@
+"""What crosses the control socket.
+
+A connection carries one request, then any number of `Progress` events, then one `Done` or
+`Failed`, each as one line of JSON. Closing the connection cancels the request.
+
+A request's `path` is a target as components below the mount, such as
+("models", "owner", "name@main", "config.json"). One that names no revision means `main`,
+except for `Unpin` and `Remove`, where it means every revision that the host knows.
+"""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+MAX_REQUEST = 1 << 20
+
+T = TypeVar("T")
+
+
+class Tagged(Struct, tag=True):
+    pass
+
+
+class GetStatus(Tagged):
+    """Answered by `Status`."""
+
+
+class ListModels(Tagged):
+    """Answered by `list[Model]`, most recently used first."""
+
+
+class Locate(Tagged):
+    """Answered by `Location`."""
+
+    path: tuple[str, ...]
+
+
+class Explain(Tagged):
+    """Answered by `Explanation`."""
+
+    path: tuple[str, ...]
+
+
+class Prefetch(Tagged):
+    """Answered by `Fetched` once the files are checked and on disk, or by `Choice`."""
+
+    path: tuple[str, ...]
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    force: bool = False  # fetch again what is already cached
+    dry_run: bool = False
+    pin: bool = False
+
+
+class Unpin(Tagged):
+    """Answered by `list[Model]`: the revisions that were pinned."""
+
+    path: tuple[str, ...]
+
+
+class Remove(Tagged):
+    """Answered by `Removed`."""
+
+    path: tuple[str, ...]
+
+
+class Refresh(Tagged):
+    """Answered by `Refreshed`."""
+
+    path: tuple[str, ...]
+
+
+Request = GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh
+
+
+class Progress(Tagged):
+    done: int  # bytes, counting what was cached before
+    total: int
+
+
+class Done(Tagged, Generic[T]):
+    result: T
+
+
+class Failed(Tagged):
+    kind: str  # a class in modelfs.errors
+    cause: str
+    remedy: str
+
+
+class Transfer(Struct):
+    path: str
+    size: int
+    cached: int
+    waiting: int  # reads and opens that wait for it
+    error: str | None
+
+
+class Status(Struct):
+    version: str
+    pid: int
+    mount: str
+    cache_dir: str
+    endpoint: str
+    offline: bool
+    read_path: str  # "passthrough" or "served"
+    read_path_reason: str
+    limit: int
+    used: int
+    reserved: int  # the full size of what is open or pinned
+    models: int
+    open_files: int
+    served_reads: int  # since the daemon started
+    fetched_bytes: int  # since the daemon started
+    transfers: list[Transfer]
+
+
+class Ref(Struct):
+    name: str
+    newer: str | None  # a newer commit that waits
+
+
+class Model(Struct):
+    repo: str
+    commit: str
+    refs: list[Ref]
+    cached: int
+    size: int  # of every file in the revision
+    last_used: float | None  # Unix time
+    pinned: bool
+    private: bool  # gated or private
+    open_files: int
+
+
+class Location(Struct):
+    repo: str  # as the Hub spells it
+    rev: str  # as it was asked for, decoded
+    commit: str
+    file: str  # below the revision's folder; "" for the folder itself
+
+
+class Explanation(Struct):
+    path: str
+    ok: bool
+    errno: str | None  # such as "ENOENT"
+    cause: str  # what is wrong, or else the path's state
+    remedy: str
+    exit_code: int
+
+
+class FetchedFile(Struct):
+    path: str
+    size: int
+    cached: bool  # before this request
+
+
+class Fetched(Tagged):
+    repo: str
+    commit: str
+    files: list[FetchedFile]
+    pinned: bool
+    warnings: list[str]
+
+
+class Option(Struct):
+    name: str
+    size: int
+    include: list[str]  # patterns that choose it
+
+
+class Choice(Tagged):
+    """The repo holds several quantisations, and nothing was fetched."""
+
+    options: list[Option]
+
+
+class Kept(Struct):
+    path: str
+    reason: str  # such as "open in python (pid 12)" or "pinned"
+
+
+class Removed(Struct):
+    freed: int
+    removed: list[str]  # repo@commit
+    kept: list[Kept]
+
+
+class Refreshed(Struct):
+    repo: str
+    rev: str
+    old: str | None
+    new: str
+    old_pinned: bool

@@ -1,0 +1,1 @@
+"""Where listings and bytes come from."""

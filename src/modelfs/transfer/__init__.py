@@ -1,0 +1,1 @@
+"""Fills cache files from an origin, by ranges."""

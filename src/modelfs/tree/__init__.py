@@ -1,0 +1,1 @@
+"""What each path in the mount means. Knows nothing of FUSE."""
