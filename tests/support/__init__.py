@@ -1,0 +1,1 @@
+"""Servers and process helpers shared by the tests and the benchmark."""
