@@ -1,0 +1,75 @@
+"""The `modelfs` command."""
+
+import os
+import signal
+import sys
+
+import click
+
+from modelfs.cli import fetch, install, manage, mount, output, report
+from modelfs.errors import BadInput, ModelfsError
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[
+        mount.mount,
+        fetch.prefetch,
+        fetch.pin,
+        manage.unpin,
+        manage.rm,
+        manage.refresh,
+        report.ls,
+        report.status,
+        report.why,
+        report.path,
+        install.install,
+    ],
+)
+@click.version_option(package_name="modelfs", message="%(package)s %(version)s")
+def modelfs() -> None:
+    """Hugging Face models at plain paths.
+
+    A TARGET is owner/name[@rev], a Hub URL or a path in the mount. Where there are several
+    mounts, MODELFS_MOUNT chooses one.
+    """
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    try:
+        code = _run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        _end_by(signal.SIGPIPE)
+    except (KeyboardInterrupt, click.Abort):
+        _end_by(signal.SIGINT)
+    sys.exit(code)
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        with modelfs.make_context("modelfs", arguments.copy() or ["--help"]) as context:
+            modelfs.invoke(context)
+        return 0
+    except click.exceptions.Exit as exit_:
+        return exit_.exit_code
+    except click.UsageError as usage:
+        command = usage.ctx.command_path if usage.ctx else "modelfs"
+        error: ModelfsError = BadInput(usage.format_message().rstrip("."), f"see {command} --help")
+    except ModelfsError as failure:
+        error = failure
+    except BrokenPipeError:
+        raise
+    except OSError as failure:
+        error = ModelfsError(str(failure))
+    output.failure(error, as_json="--json" in arguments)
+    return error.exit_code
+
+
+def _end_by(signal_number: signal.Signals) -> None:
+    """Die of the signal itself, so that a calling shell stops its loop or pipeline too."""
+    signal.signal(signal_number, signal.SIG_DFL)
+    signal.raise_signal(signal_number)
+    os._exit(128 + signal_number)

@@ -1,0 +1,44 @@
+"""`modelfs mount`: the daemon, in the foreground."""
+
+from pathlib import Path
+
+import click
+
+from modelfs.errors import BadInput, ModelfsError
+
+
+@click.command()
+@click.argument("mountpoint")
+@click.option("--cache-dir", metavar="DIR", help="Where fetched files are kept.")
+@click.option("--limit", metavar="SIZE", help="The most that the cache may hold, such as 500GB.")
+@click.option("--config", "config_file", metavar="FILE", help="A TOML file of settings.")
+@click.option("--no-passthrough", is_flag=True, help="Serve every read through the daemon.")
+def mount(
+    mountpoint: str,
+    cache_dir: str | None,
+    limit: str | None,
+    config_file: str | None,
+    no_passthrough: bool,
+) -> None:
+    """Mount at MOUNTPOINT, until stopped or unmounted."""
+    from modelfs import config
+
+    if not mountpoint:
+        raise BadInput("the mount point is an empty string", "name a folder")
+    flags = {
+        "cache_dir": cache_dir,
+        "limit": limit,
+        "passthrough": "false" if no_passthrough else None,
+    }
+    settings = config.load(None if config_file is None else Path(config_file), flags)
+    try:
+        from modelfs import daemon
+    except ImportError as error:
+        if "fuse3" not in f"{error.name} {error}":
+            raise
+        raise ModelfsError(
+            f"mounting needs pyfuse3, which cannot be loaded ({error})",
+            "run `apt install fuse3 libfuse3-dev pkg-config gcc python3-dev`, "
+            "then `pip install pyfuse3`",
+        ) from None
+    daemon.run(Path(mountpoint), settings)

@@ -1,0 +1,155 @@
+"""What a command's TARGET means: a repo id, a pasted URL or a path in a mount."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from modelfs import mounts, names
+from modelfs.errors import BadInput
+
+_FORMS = "write owner/name[@rev], a Hub URL or a path in the mount"
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+_HUB_HOST = re.compile(r"(www\.)?(huggingface|hf)\.co/|[\w.-]+:\d+/", re.IGNORECASE)
+_OTHER_HOST = re.compile(r"[\w.-]+\.[a-z]{2,}/[^/@]+/[^/]", re.IGNORECASE)
+_ENGINE_HASH = re.compile(r"[0-9a-f]{16,64}")
+_NOT_MODELS = ("datasets", "spaces", "collections", "papers", "buckets")
+_PAGES_OF_A_REV = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits")
+_PAGES = (*_PAGES_OF_A_REV, "discussions")
+_MAX_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Target:
+    path: tuple[str, ...]  # components below the mount
+    mount: mounts.MountInfo | None = None  # if the target was a path in one
+
+
+def parse(text: str) -> Target:
+    if "\0" in text or re.search(r"[\ud800-\udfff]", text):
+        raise BadInput("the target is not valid text", _FORMS)
+    text = text.strip()
+    if not re.match(r"/|(\.\.?|~)(/|$)", text):
+        return Target(parse_name(text, os.environ.get("HF_ENDPOINT", "")))
+    if not (target := in_mount(os.path.expanduser(text))):
+        raise BadInput(f"{text} is not in a modelfs mount", _FORMS)
+    return target
+
+
+def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
+    """The path below the mount for a repo id or a URL."""
+    scheme = match[1].lower() if (match := _SCHEME.match(text)) else None
+    rest = _SCHEME.sub("", text, count=1) if scheme else text
+    base = _SCHEME.sub("", endpoint.strip()).rstrip("/")
+    if scheme == "hf":
+        return _from_hf_uri(rest)
+    if scheme not in (None, "http", "https"):
+        raise BadInput(f"{scheme}:// targets are not supported", _FORMS)
+    if base and rest.startswith(f"{base}/"):
+        return _from_url_path(rest.removeprefix(base))
+    if scheme or _HUB_HOST.match(rest) or _OTHER_HOST.match(rest):
+        return _from_url_path(rest.partition("/")[2])
+    if _ENGINE_HASH.fullmatch(text):
+        raise BadInput(f"{text} looks like an engine hash, and engines are not supported", _FORMS)
+    return _from_id(text)
+
+
+def in_mount(text: str) -> Target | None:
+    """Follow links as far as a modelfs mount, and go by name inside it, where a stat may fetch."""
+    try:
+        pending = list(reversed(Path(text).absolute().parts))
+    except OSError as error:
+        raise BadInput(f"cannot find the current folder: {error.strerror}") from None
+    here, links = Path("/"), 0
+    while pending:
+        part = pending.pop()
+        step = here.parent if part == ".." else here / re.sub("^/+", "/", part)
+        if _modelfs_holding(step) or not os.path.islink(step):
+            here = step
+        elif (links := links + 1) > _MAX_LINKS:
+            raise BadInput(f"{text} has too many levels of symbolic links")
+        else:
+            pending += reversed(step.readlink().parts)
+    if not (mount := _modelfs_holding(here)):
+        return None
+    root = _components(mount.root.removesuffix("//deleted"))
+    return Target((*root, *here.relative_to(mount.point).parts), mount)
+
+
+def _modelfs_holding(path: Path) -> mounts.MountInfo | None:
+    mount = mounts.mount_holding(path)
+    return mount if mount and mount.fs_type == mounts.FS_TYPE else None
+
+
+def _components(text: str) -> list[str]:
+    return [part for part in text.split("/") if part]
+
+
+def _from_id(text: str) -> tuple[str, ...]:
+    repo, at, rev = text.rstrip("/").partition("@")
+    parts = _after_repo_type(_components(repo))
+    if at:
+        return _path(parts, names.decode(rev))
+    return (*_path(parts[:2]), *_file(parts[2:]))
+
+
+def _from_hf_uri(text: str) -> tuple[str, ...]:
+    parts = _after_repo_type(_components(text))
+    for index, part in enumerate(parts[:2]):
+        name, at, rev = part.partition("@")
+        if at:
+            rev, file = _split_rev([rev, *parts[index + 1 :]])
+            return _path([*parts[:index], name], rev, file)
+    return _path(parts[:2], names.DEFAULT_REV if parts[2:] else None, parts[2:])
+
+
+def _from_url_path(text: str) -> tuple[str, ...]:
+    parts = _after_repo_type(_components(re.split(r"[?#]", text)[0]))
+    ownerless = len(parts) > 2 and parts[1] in _PAGES and parts[2] not in _PAGES
+    repo, page = (parts[:1], parts[1:]) if ownerless else (parts[:2], parts[2:])
+    repo = [part.removesuffix(".git") for part in repo]
+    match page:
+        case [kind, *rest] if kind in _PAGES_OF_A_REV and rest:
+            rev, file = _split_rev(rest)
+            return _path(repo, rev, [unquote(part) for part in file])
+        case ["discussions", number, *_] if number.isdecimal():
+            return _path(repo, f"refs/pr/{number}")
+        case [kind, *_] if kind not in _PAGES:
+            raise BadInput(f"{kind!r} in this URL names no revision or file", _FORMS)
+    return _path(repo)
+
+
+def _after_repo_type(parts: list[str]) -> list[str]:
+    if len(parts) > 1 and parts[0] in _NOT_MODELS:
+        raise BadInput(f"{parts[0]} are not supported", "modelfs mounts model repos only")
+    return parts[1:] if len(parts) > 1 and parts[0] == names.MODELS else parts
+
+
+def _split_rev(parts: list[str]) -> tuple[str, list[str]]:
+    """The Hub leaves the slashes of these two kinds of ref unencoded, and of no other."""
+    length = 3 if parts[:2] in (["refs", "pr"], ["refs", "convert"]) else 1
+    return names.decode("/".join(parts[:length])), parts[length:]
+
+
+def _path(repo: list[str], rev: str | None = None, file: Sequence[str] = ()) -> tuple[str, ...]:
+    repo_id = "/".join(repo)
+    if not names.is_repo_id(repo_id):
+        name, colon, tag = repo_id.partition(":")
+        if colon and tag and names.is_repo_id(name):
+            remedy = f"write {name}@REV for a revision, or --include '*{tag}*' for a quantisation"
+            raise BadInput(f"{repo_id!r} is not a repo id", remedy)
+        raise BadInput(f"{repo_id!r} is not a repo id", _FORMS)
+    if rev is None:
+        return (names.MODELS, *repo)
+    if not names.is_rev(rev):
+        raise BadInput(f"{rev!r} is not a revision", "write a branch, a tag or a commit")
+    return (names.MODELS, *repo[:-1], f"{repo[-1]}@{names.encode(rev)}", *_file(file))
+
+
+def _file(parts: Sequence[str]) -> list[str]:
+    components = _components("/".join(parts))
+    if any(part in (".", "..") or "\0" in part for part in components):
+        raise BadInput(f"{'/'.join(parts)!r} is not a file's path in a repo")
+    return components
