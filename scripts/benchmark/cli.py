@@ -1,0 +1,136 @@
+"""The benchmark's options, and the order of its sections."""
+
+import argparse
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from .cold import measure_cold
+from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, RCLONES, Arena
+from .header import measure_header
+from .models import Model, write_model
+from .origin import LINKS, start_origin
+from .patterns import PATTERNS
+from .report import Target, print_machine, print_targets, progress
+from .warm import measure_warm
+from .workers import BenchmarkError, start_readers
+
+SECTIONS = ("cold", "warm", "header")
+SHAPES = ((1024, 4), (334, 1), (640, 40))
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        targets = _run(options)
+    except BenchmarkError as error:
+        progress(f"bench: {error}")
+        return 1
+    if targets:
+        print_targets(targets)
+    return int(options.strict and not all(target.met for target in targets))
+
+
+def _run(options: argparse.Namespace) -> list[Target]:
+    names = _available(options.contenders, options.rclone)
+    targets = []
+    with (
+        tempfile.TemporaryDirectory(prefix="modelfs-bench-", dir=options.dir) as folder,
+        start_origin() as origin,
+        start_readers() as readers,
+    ):
+        arena = Arena(origin, readers, Path(folder).resolve(), options.rclone)
+        print_machine(arena.scratch, options.rclone)
+        for number, (mib, shards) in enumerate(options.shapes):
+            if not names:
+                break
+            model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
+            origin.publish(model.repo, model.folder)
+            targets += _measure(arena, model, names, options)
+            shutil.rmtree(model.folder)
+            if not options.all_shapes:
+                names = [name for name in names if name == MODELFS]
+    return targets
+
+
+def _measure(
+    arena: Arena, model: Model, names: Sequence[str], options: argparse.Namespace
+) -> list[Target]:
+    mounts = [name for name in names if name in MOUNTS]
+    targets = []
+    if "cold" in options.sections:
+        peer_repeats = options.peer_repeats or options.repeats
+        repeats = {name: options.repeats if name == MODELFS else peer_repeats for name in names}
+        if MODELFS in names:
+            # Incomplete files are served with or without passthrough.
+            repeats.pop(MODELFS_SERVED, None)
+        for link in options.links:
+            targets += measure_cold(arena, model, link, options.patterns, repeats)
+    if "warm" in options.sections and mounts:
+        targets += measure_warm(arena, model, mounts, options.patterns, options.warm_repeats)
+    if "header" in options.sections and mounts:
+        targets += measure_header(arena, model, mounts, options.links)
+    return targets
+
+
+def _available(names: Sequence[str], rclone: str | None) -> list[str]:
+    missing = set() if rclone else set(RCLONES)
+    if find_spec("hf_transfer") is None:
+        missing.add("hf_transfer")
+    if skipped := [name for name in names if name in missing]:
+        print(f"Not installed, so not measured: {', '.join(skipped)}.\n")
+    return [name for name in names if name not in missing]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    mib, _, shards = text.partition("/")
+    return _positive(mib), _positive(shards or "1")
+
+
+def _program(text: str) -> str:
+    if not (path := shutil.which(text)):
+        raise argparse.ArgumentTypeError(f"{text} is not a program")
+    return path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Measure modelfs and its peers against a loopback Hub. "
+        "Markdown goes to stdout and progress to stderr."
+    )
+    add = parser.add_argument
+    for flag, choices in [
+        ("--sections", SECTIONS),
+        ("--contenders", CONTENDERS),
+        ("--patterns", PATTERNS),
+        ("--links", LINKS),
+    ]:
+        described = f"any of {', '.join(choices)} (default: all)"
+        add(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=described)
+    add(
+        "--shapes",
+        nargs="+",
+        type=_shape,
+        default=SHAPES,
+        metavar="MIB/SHARDS",
+        help=f"models to load (default: {' '.join(f'{mib}/{count}' for mib, count in SHAPES)})",
+    )
+    add("--all-shapes", action="store_true", help="run the peers on every shape, not the first")
+    add("--repeats", type=_positive, default=3, help="cold runs (default: 3)")
+    add("--peer-repeats", type=_positive, help="cold runs of the peers (default: --repeats)")
+    add("--warm-repeats", type=_positive, default=21, help="warm turns (default: 21)")
+    add("--rclone", type=_program, default=shutil.which("rclone"), help="default: from PATH")
+    add("--dir", default="/var/tmp", help="scratch space on a real disk (default: /var/tmp)")
+    add("--strict", action="store_true", help="exit with 1 if a target is missed")
+    return parser

@@ -1,0 +1,123 @@
+"""Loads with an empty cache."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from statistics import median
+
+from tests.support.system import peak_rss
+
+from .contenders import MODELFS, Arena
+from .models import Model
+from .origin import CONNECTION_RATE, LATENCY, LINK_RATE, Traffic
+from .patterns import Pattern
+from .report import Target, print_table, progress
+
+MAX_TIME_RATIO = 1.25
+MAX_BYTES_RATIO = 1.02
+MAX_API_CALLS = 3
+MAX_RSS = 250e6
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    traffic: Traffic
+    rss: int
+
+
+def measure_cold(
+    arena: Arena, model: Model, link: str, patterns: Sequence[Pattern], repeats: Mapping[str, int]
+) -> list[Target]:
+    """`repeats` has the number of runs for each contender. The contenders take turns."""
+    runs: dict[tuple[str, Pattern], list[Run]] = defaultdict(list)
+    arena.readers.load(model, model.folder, "read")
+    for turn, name, pattern in product(range(max(repeats.values())), repeats, patterns):
+        if turn < repeats[name]:
+            run = _run(arena, model, link, name, pattern)
+            progress(f"cold, {model.title}, {link}, {name}, {pattern}: {run.seconds:.2f} s")
+            runs[name, pattern].append(run)
+    _print(model, link, runs)
+    ours = {pattern: found for (name, pattern), found in runs.items() if name == MODELFS}
+    return list(_targets(model, link, ours)) if ours else []
+
+
+def _run(arena: Arena, model: Model, link: str, name: str, pattern: Pattern) -> Run:
+    os.sync()
+    with arena.start(name, model) as running:
+        arena.origin.begin(link)
+        download = running.download() if running.download else None
+        load = arena.readers.load(model, running.folder, pattern)
+        seconds = load.end - (download or load).start
+        return Run(seconds, arena.origin.traffic(quiet=0.3), peak_rss(running.pid))
+
+
+def _print(model: Model, link: str, runs: Mapping[tuple[str, Pattern], list[Run]]) -> None:
+    floor = model.size / LINK_RATE
+    note = "Seconds are the median, with the range. Bytes, calls and memory are the worst run's."
+    if link == "shaped":
+        note = (
+            f"{LATENCY * 1000:.0f} ms a request, {CONNECTION_RATE / 1e6:.0f} MB/s a connection and "
+            f"{LINK_RATE / 1e6:.0f} MB/s in all, so the floor is {floor:.2f} s. {note}"
+        )
+    rows = []
+    for (name, pattern), found in runs.items():
+        times = [run.seconds for run in found]
+        rows.append(
+            (
+                name,
+                pattern,
+                str(len(found)),
+                f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
+                f"{median(times) / floor:.2f}x"
+                if link == "shaped"
+                else f"{model.size / median(times) / 1e6:.0f}",
+                f"{max(run.traffic.sent for run in found) / model.size:.3f}x",
+                str(max(run.traffic.api_calls for run in found)),
+                str(max(run.traffic.resolves for run in found)),
+                f"{max(run.rss for run in found) / 1e6:.0f} MB",
+            )
+        )
+    head = (
+        *("", "pattern", "runs", "seconds", "against the floor" if link == "shaped" else "MB/s"),
+        *("bytes fetched", "API calls", "resolves", "peak RSS"),
+    )
+    print_table(f"Cold, {model.title}, {link}", note, head, rows)
+
+
+def _targets(model: Model, link: str, runs: Mapping[Pattern, list[Run]]) -> Iterator[Target]:
+    case = f"{model.title}, {link}"
+    every = [run for found in runs.values() for run in found]
+    if link == "shaped":
+        floor = model.size / LINK_RATE
+        ratios = {p: median(run.seconds for run in found) / floor for p, found in runs.items()}
+        yield Target(
+            f"cold time, {case}",
+            f"at most {MAX_TIME_RATIO}x bytes / link rate",
+            ", ".join(f"{pattern} {ratio:.2f}x" for pattern, ratio in ratios.items()),
+            max(ratios.values()) <= MAX_TIME_RATIO,
+        )
+        fetched = max(run.traffic.sent for run in every) / model.size
+        yield Target(
+            f"cold bytes, {case}",
+            f"at most {MAX_BYTES_RATIO}x",
+            f"{fetched:.3f}x",
+            fetched <= MAX_BYTES_RATIO,
+        )
+        api_calls = max(run.traffic.api_calls for run in every)
+        resolves = max(run.traffic.resolves for run in every)
+        yield Target(
+            f"rate-limited Hub calls, {case}",
+            f"about {MAX_API_CALLS} a revision and 1 a file",
+            f"{api_calls} API calls, {resolves} resolves for {model.files_read} read",
+            api_calls + resolves <= MAX_API_CALLS + model.files_read,
+        )
+    rss = max(run.rss for run in every)
+    yield Target(
+        f"daemon memory, {case}",
+        f"under {MAX_RSS / 1e6:.0f} MB",
+        f"{rss / 1e6:.0f} MB",
+        rss < MAX_RSS,
+    )

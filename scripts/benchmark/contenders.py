@@ -1,0 +1,108 @@
+"""modelfs and its peers, each started afresh with an empty cache."""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.mount import Mount, clean_environment
+from tests.support.system import force_unmount, mount_count
+
+from .models import Model
+from .origin import Origin
+from .patterns import Timing
+from .workers import BenchmarkError, Readers, start_worker
+
+MODELFS = "modelfs"
+MODELFS_SERVED = "modelfs-served"
+RCLONES = {
+    "rclone": "--vfs-cache-mode full",
+    "rclone-tuned": "--vfs-cache-mode full --vfs-read-chunk-streams 16 --vfs-read-chunk-size 4M"
+    " --vfs-read-ahead 256M --max-read-ahead 1M",
+}
+MOUNTS = (MODELFS, MODELFS_SERVED, *RCLONES)
+# Each with the modules to import ahead of the clock.
+DOWNLOADERS = {
+    "snapshot_download": ("huggingface_hub._snapshot_download",),
+    "hf_transfer": ("huggingface_hub.hf_api", "hf_transfer"),
+}
+CONTENDERS = (*MOUNTS, *DOWNLOADERS)
+
+
+@dataclass(frozen=True)
+class Running:
+    """`download` must run before `folder` is read. A mount has none."""
+
+    folder: Path
+    cache: Path
+    pid: int
+    download: Callable[[], Timing] | None = None
+    daemon: Mount | None = None
+
+
+@dataclass(frozen=True)
+class Arena:
+    """What all measurements share."""
+
+    origin: Origin
+    readers: Readers
+    scratch: Path
+    rclone: str | None
+
+    @contextmanager
+    def start(self, name: str, model: Model) -> Iterator[Running]:
+        with (
+            tempfile.TemporaryDirectory(dir=self.scratch) as root,
+            self._open(name, model, Path(root)) as running,
+        ):
+            yield running
+
+    def _open(self, name: str, model: Model, root: Path) -> AbstractContextManager[Running]:
+        url = self.origin.url()
+        if name in RCLONES:
+            assert self.rclone
+            return _rclone(self.rclone, RCLONES[name], url, model, root)
+        if name in DOWNLOADERS:
+            return _downloader(name, url, model, root)
+        return _modelfs(name == MODELFS, url, model, root)
+
+
+@contextmanager
+def _modelfs(passthrough: bool, url: str, model: Model, root: Path) -> Iterator[Running]:
+    with Mount(root, url, passthrough=passthrough) as mount:
+        try:
+            yield Running(mount.model(model.repo), mount.cache, mount.pid, daemon=mount)
+        except BenchmarkError as error:
+            raise BenchmarkError(f"{error}\ndaemon log:\n{mount.log()}") from error
+
+
+@contextmanager
+def _rclone(program: str, flags: str, url: str, model: Model, root: Path) -> Iterator[Running]:
+    folder, cache = root / "mnt", root / "cache"
+    folder.mkdir()
+    command = [program, "mount", ":http:", str(folder), *flags.split(), "--read-only", "--quiet"]
+    command += ["--http-url", f"{url}/{model.repo}/resolve/main/"]
+    command += ["--cache-dir", str(cache), "--config", ""]
+    with subprocess.Popen(command, env=clean_environment(root, url)) as process:
+        try:
+            deadline = time.monotonic() + 30
+            while not mount_count(folder):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise BenchmarkError("rclone did not mount")
+                time.sleep(0.05)
+            yield Running(folder, cache, process.pid)
+        finally:
+            process.kill()
+            force_unmount(folder)
+
+
+@contextmanager
+def _downloader(name: str, url: str, model: Model, root: Path) -> Iterator[Running]:
+    folder = root / "model"
+    env = clean_environment(root, url)
+    env |= {f"HF_HUB_DISABLE_{part}": "1" for part in ("XET", "TELEMETRY", "PROGRESS_BARS")}
+    with start_worker(*DOWNLOADERS[name], env=env) as worker:
+        yield Running(folder, folder, worker.pid, lambda: worker.run(name, model.repo, folder))

@@ -1,0 +1,78 @@
+"""What a worker process can be asked to do: one JSON line in, one `Timing` out.
+
+The arguments name modules to import before the worker says that it is ready.
+"""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from . import patterns
+from .patterns import Pattern, Timing
+
+
+def load(folder: str, pattern: Pattern, rank: int, check: bool) -> Timing:
+    return patterns.load(Path(folder), pattern, rank, check)
+
+
+def header(path: str, method: str) -> Timing:
+    """The checksum is the number of tensors."""
+    import safetensors
+
+    start = time.monotonic()
+    if method == "read":
+        with open(path, "rb") as file:
+            names = list(patterns.read_header(file)[0])
+    else:
+        with safetensors.safe_open(path, "numpy") as tensors:
+            names = tensors.keys()
+    return Timing(start, time.monotonic(), len(names))
+
+
+def snapshot_download(repo: str, folder: str) -> Timing:
+    import huggingface_hub
+
+    start = time.monotonic()
+    huggingface_hub.snapshot_download(repo, local_dir=folder)
+    return Timing(start, time.monotonic())
+
+
+def hf_transfer(repo: str, folder: str) -> Timing:
+    """One file after another in 10 MiB ranges, as huggingface_hub 0.x drove it."""
+    import hf_transfer  # type: ignore[import-untyped]
+    import huggingface_hub as hub
+
+    start = time.monotonic()
+    commit = hub.model_info(repo).sha
+    Path(folder).mkdir()
+    for name in hub.list_repo_files(repo, revision=commit):
+        if name.endswith(".safetensors"):
+            url = hub.get_hf_file_metadata(hub.hf_hub_url(repo, name, revision=commit)).location
+            hf_transfer.download(url, f"{folder}/{name}", max_files=64, chunk_size=10 << 20)
+        else:
+            hub.hf_hub_download(repo, name, revision=commit, local_dir=folder)
+    return Timing(start, time.monotonic())
+
+
+JOBS: dict[str, Callable[..., Timing]] = {
+    "load": load,
+    "header": header,
+    "snapshot_download": snapshot_download,
+    "hf_transfer": hf_transfer,
+}
+
+
+def main() -> None:
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        name, arguments = json.loads(line)
+        print(json.dumps(JOBS[name](*arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

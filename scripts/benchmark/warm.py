@@ -1,0 +1,146 @@
+"""Loads of a cached model, in turns with the same files on local disk."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from .contenders import MODELFS, Arena, Running
+from .models import Model
+from .patterns import Pattern
+from .report import Target, print_table, progress
+from .workers import BenchmarkError
+
+MIN_SPEED_RATIO = 0.95
+MAX_COPIES = 1.1
+FIRST_READS = 3
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Median seconds."""
+
+    local: float
+    mount: float
+
+    @property
+    def ratio(self) -> float:
+        return self.local / self.mount
+
+
+@dataclass(frozen=True)
+class Result:
+    label: str
+    pairs: dict[Pattern, Pair]
+    first_read: float
+    copies: float
+
+
+def measure_warm(
+    arena: Arena, model: Model, names: Sequence[str], patterns: Sequence[Pattern], repeats: int
+) -> list[Target]:
+    results = {name: _run(arena, model, name, patterns, repeats) for name in names}
+    _print(model, patterns, repeats, results.values())
+    if MODELFS not in results:
+        return []
+    ours = results[MODELFS]
+    return [
+        Target(
+            f"warm speed, {model.title}",
+            f"at least {MIN_SPEED_RATIO}x local disk",
+            ", ".join(f"{pattern} {pair.ratio:.2f}x" for pattern, pair in ours.pairs.items()),
+            all(pair.ratio >= MIN_SPEED_RATIO for pair in ours.pairs.values()),
+        ),
+        Target(
+            f"copies in RAM, {model.title}", "1", f"{ours.copies:.2f}", ours.copies < MAX_COPIES
+        ),
+    ]
+
+
+def _run(
+    arena: Arena, model: Model, name: str, patterns: Sequence[Pattern], repeats: int
+) -> Result:
+    progress(f"warm, {model.title}, {name}")
+    with arena.start(name, model) as running:
+        arena.origin.begin("uncapped")
+        label = name
+        if running.daemon:
+            running.daemon.cli("prefetch", model.repo)
+            label += f" ({running.daemon.json('status')['read_path']})"
+        arena.readers.load(model, running.folder, "read")
+        filled = arena.origin.traffic(quiet=0.5).sent
+
+        copies = _read_back(arena, model, running, patterns)
+        pairs = {p: _compare(arena, model, running.folder, p, repeats) for p in patterns}
+        first_reads = []
+        for _ in range(FIRST_READS):
+            _drop(running.folder / shard.name for shard in model.shards)
+            first_reads.append(_seconds(arena, model, running.folder, "read"))
+        if arena.origin.traffic(quiet=0).sent != filled:
+            raise BenchmarkError(f"{name} fetched content during the warm loads")
+        return Result(label, pairs, median(first_reads), copies)
+
+
+def _read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[Pattern]) -> float:
+    """Refill the page cache for both sides in one way, and give the mount's copies in RAM.
+
+    How a file entered the page cache sets the size of its folios, and so the speed of mmap.
+    """
+    os.sync()
+    _drop(running.folder / shard.name for shard in model.shards)
+    _drop(path for path in running.cache.rglob("*") if path.is_file())
+    _drop(model.shards)
+    arena.readers.load(model, model.folder, "read")
+    before = _page_cache_size()
+    arena.readers.load(model, running.folder, "read")
+    for pattern in patterns:
+        arena.readers.load(model, running.folder, pattern)
+    return (_page_cache_size() - before) / model.size
+
+
+def _compare(arena: Arena, model: Model, folder: Path, pattern: Pattern, repeats: int) -> Pair:
+    times: dict[Path, list[float]] = {model.folder: [], folder: []}
+    for turn in range(repeats):
+        for side in reversed(times) if turn % 2 else times:
+            times[side].append(_seconds(arena, model, side, pattern))
+    return Pair(median(times[model.folder]), median(times[folder]))
+
+
+def _seconds(arena: Arena, model: Model, folder: Path, pattern: Pattern) -> float:
+    timing = arena.readers.load(model, folder, pattern, check=False)
+    return timing.end - timing.start
+
+
+def _drop(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _page_cache_size() -> int:
+    return int(Path("/proc/meminfo").read_text().partition("\nCached:")[2].split()[0]) * 1024
+
+
+def _print(
+    model: Model, patterns: Sequence[Pattern], repeats: int, results: Iterable[Result]
+) -> None:
+    def rate(seconds: float) -> str:
+        return f"{model.size / seconds / 1e9:.1f}"
+
+    note = (
+        f"GB/s through the mount / on local disk, median of {repeats} turns each. A first read has "
+        "the cache's file in the page cache, but not the mount's. Copies in RAM is the growth of "
+        "the host's page cache over the model's size."
+    )
+    rows = [
+        (
+            result.label,
+            *(f"{rate(p.mount)} / {rate(p.local)} = {p.ratio:.2f}x" for p in result.pairs.values()),
+            rate(result.first_read),
+            f"{result.copies:.2f}",
+        )
+        for result in results
+    ]
+    print_table(f"Warm, {model.title}", note, ("", *patterns, "first read", "copies in RAM"), rows)
