@@ -1,6 +1,7 @@
 """Every failure that a user can meet: its errno, its exit code and its words."""
 
 import errno as codes
+import logging
 from typing import ClassVar
 
 
@@ -86,3 +87,15 @@ def by_name(name: str) -> type[ModelfsError]:
 def printable(text: str) -> str:
     """Text from a user or an origin, made safe for one line of a log or a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def as_error(exception: Exception) -> ModelfsError:
+    """Any exception as one of ours. One that nobody foresaw is logged with its traceback."""
+    if isinstance(exception, ModelfsError):
+        return exception
+    if isinstance(exception, OSError) and exception.errno in (codes.ENOSPC, codes.EDQUOT):
+        return NoSpace("the cache's disk is full", "free some space on it")
+    if isinstance(exception, OSError) and exception.strerror:
+        return ModelfsError(f"cannot use the cache: {exception.strerror}", "check its disk")
+    logging.getLogger(__name__).error("internal error", exc_info=exception)
+    return ModelfsError(f"internal error ({type(exception).__name__})", "see the daemon's log")

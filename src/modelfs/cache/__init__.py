@@ -1,1 +1,34 @@
 """Content-addressed files on disk, their index, the budget and eviction."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from modelfs.cache import folder
+from modelfs.cache.budget import Budget
+from modelfs.cache.catalog import Catalog
+from modelfs.cache.entries import Entries
+from modelfs.cache.index import Index
+from modelfs.cache.store import Store
+from modelfs.config import Config
+
+
+@dataclass(frozen=True)
+class Cache:
+    index: Index
+    store: Store
+    entries: Entries
+    budget: Budget
+    catalog: Catalog
+
+
+@contextmanager
+def open_cache(config: Config) -> Iterator[Cache]:
+    with folder.claim(config.cache_dir), closing(Index(config.cache_dir)) as index:
+        store = Store(config.cache_dir, index)
+        entries = Entries(store, index)
+        budget = Budget(store, entries, config.limit, config.min_free)
+        try:
+            yield Cache(index, store, entries, budget, Catalog(index, entries, budget))
+        finally:
+            entries.save_all()

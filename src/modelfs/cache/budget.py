@@ -1,0 +1,144 @@
+"""The hard limit.
+
+Room is promised early and taken late. `admit` lets a file be opened only if all of it fits
+beside what cannot be evicted, and evicts nothing. `claim` then evicts just enough for each range
+that is about to be fetched, which `admit` has made sure is possible.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from modelfs.cache import eviction
+from modelfs.cache.blob import Blob, disk_cost
+from modelfs.cache.entries import Entries, Entry
+from modelfs.cache.store import Store
+from modelfs.digest import Digest
+from modelfs.errors import NoSpace
+from modelfs.units import GB, MIB, format_size
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LIMIT = 256 * GB
+SLACK = MIB  # for the index's log and for folders, which grow between two measurements
+
+Group = tuple[Entry, Sequence[Digest]]
+
+
+class Budget:
+    def __init__(
+        self, store: Store, entries: Entries, limit: int | None, min_free: int | None
+    ) -> None:
+        self._store = store
+        self._entries = entries
+        self._promised = 0
+        disk_size, _ = store.disk()
+        self._min_free = min(5 * GB, disk_size // 20) if min_free is None else min_free
+        self.limit = limit or min(DEFAULT_LIMIT, max(0, disk_size - self._min_free))
+        if (over := store.used - self._ceiling()) > 0:
+            self._evict(self._victims(self._groups(), over)[0])
+
+    def used(self) -> int:
+        return self._store.used + self._store.overhead()
+
+    def available(self) -> int:
+        return max(0, self._capacity() - self._store.used)
+
+    def admit(self, digests: Iterable[Digest]) -> None:
+        """Raise NoSpace unless these files can be held along with what already is."""
+        entries = self._entries
+        wanted = {digest for digest in digests if digest not in entries.held}
+        need = sum(disk_cost(d.size) - entries.protected.get(d, 0) for d in wanted)
+        if all(map(self._is_whole, wanted)):
+            # These add nothing to the disk, but may be the room that an open file was promised.
+            if entries.reserved + need > self._ceiling() and not all(
+                map(self._is_whole, entries.held)
+            ):
+                raise self._no_room(need)
+        elif entries.reserved + need > self._capacity():
+            raise self._no_room(need)
+
+    def claim(self, key: str, blob: Blob, blocks: range) -> None:
+        """Pay for blocks that are about to be written to a file of the entry `key`."""
+        price = self._store.price(blob, blocks)
+        if blob.digest in self._entries.held:
+            self._make_room(price, self._groups())
+        else:
+            self._make_spare_room(price, self._groups(colder_than=self._entries.by_key[key]))
+        self._store.claim(blob, blocks)
+        self._entries.reweigh(blob.digest)
+
+    def promise(self, size: int) -> None:
+        """Set room aside for the index to grow into. A negative size gives it back."""
+        if size > 0:
+            self._make_spare_room(size, self._groups())
+        self._promised += size
+
+    def _is_whole(self, digest: Digest) -> bool:
+        blob = self._store.blobs.get(digest)
+        return blob is not None and blob.verified
+
+    def _ceiling(self) -> int:
+        """Bytes of content that the limit allows."""
+        return self.limit - self._store.overhead() - self._promised - SLACK
+
+    def _capacity(self) -> int:
+        """Bytes of content that both the limit and the disk allow."""
+        _, free = self._store.disk()
+        return min(self._ceiling(), self._store.used + free - self._promised - self._min_free)
+
+    def _make_spare_room(self, size: int, groups: Iterable[Group]) -> None:
+        """Room for bytes that nobody was promised, so never out of an open file's share."""
+        if self._entries.reserved + size > self._capacity():
+            raise self._no_room(size)
+        self._make_room(size, groups)
+
+    def _make_room(self, size: int, groups: Iterable[Group]) -> None:
+        if (need := self._store.used + size - self._capacity()) > 0:
+            victims, freed = self._victims(groups, need)
+            if freed < need:
+                raise self._no_room(size)
+            self._evict(victims)
+
+    def _groups(self, colder_than: Entry | None = None) -> Iterator[Group]:
+        """Idle entries whole, coldest first; as a last resort, the closed files of busy ones.
+
+        Work that no reader waits for names its own entry, and only displaces colder, idle ones.
+        """
+        protected = self._entries.protected
+        entries = sorted(self._entries.by_key.values(), key=lambda entry: entry.last_used)
+        for entry in entries:
+            if entry is colder_than:
+                return
+            if not entry.holds and not entry.pinned:
+                yield entry, [digest for digest in entry.files if digest not in protected]
+        for entry in entries:
+            if entry.holds and not entry.pinned:
+                yield from ((entry, [digest]) for digest in entry.files if digest not in protected)
+
+    def _victims(self, groups: Iterable[Group], need: int) -> tuple[list[Group], int]:
+        blobs, owners = self._store.blobs, self._entries.owners
+        return eviction.choose(
+            groups, need, lambda d: blobs[d].charged if d in blobs else 0, lambda d: len(owners[d])
+        )
+
+    def _evict(self, victims: list[Group]) -> None:
+        for entry, digests in victims:
+            before = self._store.used
+            for digest in digests:
+                self._entries.unlink(entry, digest)
+            freed = format_size(before - self._store.used)
+            log.info("evicted %s of %s", freed, entry.key or "unclaimed files")
+
+    def _no_room(self, need: int) -> NoSpace:
+        taken = f"{format_size(self._entries.reserved)} is open or pinned"
+        if self._capacity() < self._ceiling():
+            free = format_size(max(0, self._store.disk()[1]))
+            return NoSpace(
+                f"no room for {format_size(need)}: the cache's disk has {free} free, "
+                f"{format_size(self._min_free)} must stay free, and {taken}",
+                "free some disk space, close or unpin a model, or lower min_free",
+            )
+        return NoSpace(
+            f"no room for {format_size(need)}: the limit is {format_size(self.limit)}, and {taken}",
+            "raise the limit, or close or unpin a model",
+        )

@@ -1,0 +1,159 @@
+"""Who uses which content. An entry is the unit of eviction: today, one revision of a model."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from modelfs.cache.blob import disk_cost
+from modelfs.cache.index import Index
+from modelfs.cache.store import Store
+from modelfs.digest import Digest
+
+UNCLAIMED = ""  # the entry of files that a crash left with no other
+_SAVE_EVERY = 5  # seconds between writes of one entry's last use
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    key: str
+    last_used: float = 0
+    pinned: bool = False
+    saved: float = 0  # the last use that the index has
+    files: dict[Digest, None] = field(default_factory=dict)  # least recently opened first
+    holds: set["Hold"] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """Keeps one file from eviction, and room for all of it, while it is open or prefetched."""
+
+    entry: Entry
+    digest: Digest
+    path: str
+    pid: int
+
+
+class Entries:
+    def __init__(self, store: Store, index: Index) -> None:
+        self.by_key: dict[str, Entry] = {}
+        self.owners: dict[Digest, list[Entry]] = {}
+        self.held = Counter[Digest]()
+        self.protected: dict[Digest, int] = {}  # bytes of each file that eviction cannot get back
+        self.reserved = 0  # their sum
+        self._store = store
+        self._index = index
+        self._load()
+
+    def _load(self) -> None:
+        for key, used, pinned in self._index.read("SELECT key, last_used, pinned FROM entries"):
+            self.by_key[key] = Entry(key, used, bool(pinned), used)
+        for key, digest in self._index.read("SELECT entry, digest FROM uses").fetchall():
+            if (blob := self._store.blobs.get(digest)) and key in self.by_key:
+                self._join(self.by_key[key], blob.digest)
+            else:
+                self._index.write("DELETE FROM uses WHERE entry = ? AND digest = ?", key, digest)
+        for digest in self._store.blobs.keys() - self.owners.keys():
+            self._join(self._entry(UNCLAIMED), digest)
+        for entry in list(self.by_key.values()):
+            self._drop_if_empty(entry)
+
+    def link(self, key: str, digest: Digest) -> Entry:
+        """Count the file as part of the entry."""
+        entry = self._entry(key)
+        if digest in entry.files:
+            entry.files[digest] = entry.files.pop(digest)
+            return entry
+        if not entry.files:
+            entry.last_used = time.time()
+            self._save(entry)
+        self._join(entry, digest)
+        self._index.write("INSERT OR IGNORE INTO uses VALUES (?, ?)", key, str(digest))
+        if (first := self.owners[digest][0]).key == UNCLAIMED:
+            self.unlink(first, digest)
+        return entry
+
+    def unlink(self, entry: Entry, digest: Digest) -> None:
+        """Take the file out of the entry, and off the disk if no other entry has it."""
+        if len(self.owners[digest]) == 1 and (blob := self._store.blobs.get(digest)):
+            self._store.remove(blob)
+        self.owners[digest].remove(entry)
+        if not self.owners[digest]:
+            del self.owners[digest]
+        del entry.files[digest]
+        self._index.write("DELETE FROM uses WHERE entry = ? AND digest = ?", entry.key, str(digest))
+        self.reweigh(digest)
+        self._drop_if_empty(entry)
+
+    def tidy(self, digest: Digest) -> None:
+        """Forget a file of which nothing was fetched, once nobody holds it."""
+        blob = self._store.blobs.get(digest)
+        if digest not in self.held and not (blob and (blob.verified or 1 in blob.claimed)):
+            for entry in list(self.owners.get(digest, ())):
+                self.unlink(entry, digest)
+
+    def hold(self, key: str, digest: Digest, path: str, pid: int) -> Hold:
+        hold = Hold(self.link(key, digest), digest, path, pid)
+        hold.entry.holds.add(hold)
+        self.held[digest] += 1
+        self.reweigh(digest)
+        self.touch(key)
+        return hold
+
+    def release(self, hold: Hold) -> None:
+        hold.entry.holds.remove(hold)
+        self.held[hold.digest] -= 1
+        if not self.held[hold.digest]:
+            del self.held[hold.digest]
+        self.reweigh(hold.digest)
+        self.touch(hold.entry.key)
+        self.tidy(hold.digest)
+
+    def touch(self, key: str) -> None:
+        if entry := self.by_key.get(key):
+            entry.last_used = time.time()
+            if entry.last_used - entry.saved > _SAVE_EVERY:
+                self._save(entry)
+
+    def pin(self, entry: Entry, pinned: bool) -> None:
+        entry.pinned = pinned
+        self._save(entry)
+        for digest in entry.files:
+            self.reweigh(digest)
+        self._drop_if_empty(entry)
+
+    def cached(self, entry: Entry) -> int:
+        return sum(blob.present for blob in map(self._store.blobs.get, entry.files) if blob)
+
+    def reweigh(self, digest: Digest) -> None:
+        """Call after anything that may change how much of this file is safe from eviction."""
+        self.reserved -= self.protected.pop(digest, 0)
+        blob = self._store.blobs.get(digest)
+        if digest in self.held:
+            self.protected[digest] = disk_cost(digest.size)
+        elif blob and any(entry.pinned for entry in self.owners.get(digest, ())):
+            self.protected[digest] = blob.charged
+        self.reserved += self.protected.get(digest, 0)
+
+    def save_all(self) -> None:
+        for entry in self.by_key.values():
+            if entry.last_used != entry.saved:
+                self._save(entry)
+
+    def _entry(self, key: str) -> Entry:
+        return self.by_key.get(key) or self.by_key.setdefault(key, Entry(key))
+
+    def _join(self, entry: Entry, digest: Digest) -> None:
+        entry.files[digest] = None
+        self.owners.setdefault(digest, []).append(entry)
+        if entry.pinned:
+            self.reweigh(digest)
+
+    def _save(self, entry: Entry) -> None:
+        entry.saved = entry.last_used
+        row = entry.key, entry.last_used, entry.pinned
+        self._index.write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", *row)
+
+    def _drop_if_empty(self, entry: Entry) -> None:
+        if not entry.files and not entry.pinned:
+            del self.by_key[entry.key]
+            self._index.write("DELETE FROM entries WHERE key = ?", entry.key)

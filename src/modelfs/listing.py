@@ -1,0 +1,87 @@
+"""The files of one revision: checked, numbered and immutable."""
+
+import zlib
+from collections.abc import Iterable
+
+import msgspec
+
+from modelfs.digest import Digest
+from modelfs.errors import Corrupt
+
+MAX_FILES = 250_000
+MAX_ITEMS = (1 << 20) - 1  # files and folders; an item's number is part of its node id
+MAX_PATH = 2048
+MAX_NAME = 255
+ROOT = 0
+
+
+class Item(msgspec.Struct, frozen=True, gc=False):
+    path: str
+    size: int = 0
+    digest: Digest | None = None  # None for a folder, and for a file whose hash is withheld
+
+
+class Listing:
+    """Items are numbered by path alone, so the same commit always gets the same numbers."""
+
+    def __init__(self, files: Iterable[Item]) -> None:
+        self.files = sorted(files, key=lambda file: file.path)
+        self.items = [Item("")]
+        self.children: dict[int, dict[str, int]] = {ROOT: {}}
+        for file in self.files:
+            self._add(file)
+        self.size = sum(file.size for file in self.files)
+        self.masked = any(file.digest is None for file in self.files)
+
+    def _add(self, file: Item) -> None:
+        parts = file.path.split("/")
+        if not _is_safe(file.path, parts):
+            raise Corrupt(f"the path {file.path[:200]!r}")
+        folder = self.children[ROOT]
+        for depth, part in enumerate(parts[:-1], 1):
+            if part not in folder:
+                folder[part] = len(self.items)
+                self.children[len(self.items)] = {}
+                self.items.append(Item("/".join(parts[:depth])))
+            if folder[part] not in self.children:
+                raise Corrupt(f"{part!r} as both a file and a folder")
+            folder = self.children[folder[part]]
+        if parts[-1] in folder:
+            raise Corrupt(f"{file.path!r} twice")
+        folder[parts[-1]] = len(self.items)
+        self.items.append(file)
+        if len(self.items) > MAX_ITEMS:
+            raise Corrupt(f"over {MAX_ITEMS:,} files and folders")
+
+    def is_folder(self, number: int) -> bool:
+        return number in self.children
+
+    def find(self, parts: Iterable[str], start: int = ROOT) -> int | None:
+        number = start
+        for part in parts:
+            if (child := self.children.get(number, {}).get(part)) is None:
+                return None
+            number = child
+        return number
+
+    def pack(self) -> bytes:
+        rows = [(file.path, file.size, str(file.digest or "")) for file in self.files]
+        return zlib.compress(msgspec.msgpack.encode(rows), 1)
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Listing":
+        rows = msgspec.msgpack.decode(zlib.decompress(packed), type=list[tuple[str, int, str]])
+        return cls(Item(path, size, Digest(key) if key else None) for path, size, key in rows)
+
+
+def _is_safe(path: str, parts: list[str]) -> bool:
+    try:
+        encoded = path.encode()
+    except UnicodeEncodeError:
+        return False
+    return (
+        len(encoded) <= MAX_PATH
+        and b"\0" not in encoded
+        and max(map(len, encoded.split(b"/"))) <= MAX_NAME
+        and {"", ".", ".."}.isdisjoint(parts)
+    )
