@@ -1,0 +1,142 @@
+"""Bulk HTTP: pooled connections, proxies and CAs from the environment, and errors in our words."""
+
+import http.client
+import os
+import ssl
+import threading
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import unquote, urljoin, urlsplit
+
+import urllib3
+
+from modelfs.errors import BadInput, Unavailable
+
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 20
+CHECK_NETWORK = "check the network, the proxy settings and HF_ENDPOINT"
+
+
+def tls_context() -> ssl.SSLContext:
+    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    context = ssl.create_default_context()
+    if bundle:
+        try:
+            context.load_verify_locations(bundle)
+        except OSError as error:
+            raise BadInput(f"cannot load the CA bundle {bundle}: {error.strerror}") from None
+    return context
+
+
+def origin_of(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def unreachable(url: str, error: BaseException) -> Unavailable:
+    """Names the host and the deepest cause, never the URL, which may hold a signature."""
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    reason = getattr(error, "strerror", None) or type(error).__name__
+    reason = "no answer in time" if isinstance(error, TimeoutError) else reason
+    return Unavailable(f"cannot reach {urlsplit(url).hostname}: {reason}", CHECK_NETWORK)
+
+
+@contextmanager
+def _talking_to(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError) as error:
+        raise unreachable(url, error) from None
+
+
+class Body:
+    """A response's content, as a stream over the file."""
+
+    def __init__(self, url: str, response: urllib3.BaseHTTPResponse, position: int) -> None:
+        self.position = position
+        self._url = url
+        self._response = response
+
+    def read(self, size: int) -> bytes:
+        with _talking_to(self._url):
+            if not (data := self._response.read(size)):
+                raise ConnectionError(0, "the answer ended early")
+        self.position += len(data)
+        return data
+
+    def abort(self) -> None:
+        with suppress(OSError, ValueError, RuntimeError):  # it has ended by itself
+            self._response.shutdown()
+
+    def close(self) -> None:
+        dispose(self._response)
+
+
+def dispose(response: urllib3.BaseHTTPResponse) -> None:
+    """Keep the connection if what is left of the answer is short, and drop it otherwise."""
+    if response.length_remaining is not None and response.length_remaining <= 4096:
+        response.drain_conn()
+    response.close()
+    response.release_conn()
+
+
+class Http:
+    def __init__(self, timeout: float, connections: int) -> None:
+        self._timeout = timeout
+        self._connections = connections
+        self._tls = tls_context()
+        self._proxies = urllib.request.getproxies()
+        self._managers: dict[str | None, urllib3.PoolManager] = {}
+        self._lock = threading.Lock()
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: Callable[[str], dict[str, str]],
+        follow: Callable[[str], bool] = lambda url: True,
+    ) -> tuple[str, urllib3.BaseHTTPResponse]:
+        """The last URL and its answer, or the first URL not to follow and the redirect to it.
+
+        `headers` is asked anew for each URL, so credentials stay with their own host.
+        """
+        for _ in range(MAX_REDIRECTS):
+            with _talking_to(url):
+                response = self._manager(url).urlopen(
+                    method,
+                    url,
+                    headers={"Accept-Encoding": "identity", **headers(url)},
+                    redirect=False,
+                    retries=False,
+                    preload_content=False,
+                    timeout=self._timeout,
+                )
+                if response.status not in REDIRECTS or "Location" not in response.headers:
+                    return url, response
+                dispose(response)
+                target = response.headers["Location"]
+                url = target if urlsplit(target).scheme else urljoin(url, target)
+                if not follow(url):
+                    return url, response
+        raise Unavailable(f"{urlsplit(url).hostname} redirects in a loop", CHECK_NETWORK)
+
+    def _manager(self, url: str) -> urllib3.PoolManager:
+        parts = urlsplit(url)
+        proxy = self._proxies.get(parts.scheme) or self._proxies.get("all")
+        if proxy and urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
+            proxy = None
+        with self._lock:
+            if proxy not in self._managers:
+                self._managers[proxy] = self._connect(proxy)
+            return self._managers[proxy]
+
+    def _connect(self, proxy: str | None) -> urllib3.PoolManager:
+        if not proxy:
+            return urllib3.PoolManager(maxsize=self._connections, ssl_context=self._tls)
+        address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = urllib3.make_headers(proxy_basic_auth=address.auth and unquote(address.auth))
+        return urllib3.ProxyManager(
+            address.url, proxy_headers=login, maxsize=self._connections, ssl_context=self._tls
+        )

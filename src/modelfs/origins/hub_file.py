@@ -1,0 +1,151 @@
+"""A file's bytes from the Hub: resolved once, then fetched by ranges from its signed URL."""
+
+import re
+import threading
+import time
+from importlib.metadata import version
+from urllib.parse import quote, urlsplit
+
+import urllib3
+
+from modelfs.errors import Denied, ModelfsError, Unavailable
+from modelfs.origins.http import CHECK_NETWORK, REDIRECTS, Body, Http, dispose
+from modelfs.origins.hub_answers import refusal, retry_after
+from modelfs.origins.hub_gate import Gate
+from modelfs.origins.protocol import RangeIgnored, Stream
+
+_REMEMBER_DENIAL = 10  # seconds
+_STALE_SIGNATURE = (400, 401, 403, 404, 410)
+
+
+class HubFiles:
+    """What all files from the Hub share."""
+
+    def __init__(self, gate: Gate, http: Http) -> None:
+        self.gate = gate
+        self._http = http
+        self._agent = f"modelfs/{version('modelfs')}"
+        self._denied: dict[str, tuple[float, object, Denied]] = {}
+
+    def source(self, repo: str, commit: str, path: str, size: int) -> "HubFile":
+        return HubFile(self, f"{self.gate.endpoint}/{repo}/resolve/{commit}/{quote(path)}", size)
+
+    def request(
+        self, method: str, url: str, headers: dict[str, str]
+    ) -> tuple[str, urllib3.BaseHTTPResponse]:
+        """HEAD stops at the first URL off the Hub. Any refusal by the Hub itself is raised."""
+        credentials = self.gate.credentials()
+        denied = self._denied.get(url)
+        if denied and denied[0] > time.monotonic() and denied[1] == credentials:
+            raise Denied(denied[2].cause, denied[2].remedy)
+        last, response = self._http.request(
+            method,
+            url,
+            lambda hop: {"User-Agent": self._agent, **headers, **self.gate.enter("resolvers", hop)},
+            lambda hop: method == "GET" or self.gate.is_hub(hop),
+        )
+        signed = not self.gate.is_hub(last) or (
+            "/resolve" not in urlsplit(last).path and "X-Error-Code" not in response.headers
+        )
+        if response.status < 400 or signed:
+            return last, response
+        dispose(response)
+        error = refusal(response.status, response.headers, content=True)
+        if isinstance(error, Denied):
+            now = time.monotonic()
+            self._denied = {key: old for key, old in self._denied.copy().items() if old[0] > now}
+            self._denied[url] = now + _REMEMBER_DENIAL, credentials, error
+        raise self.gate.note("resolvers", error)
+
+
+class HubFile:
+    def __init__(self, files: HubFiles, url: str, size: int) -> None:
+        self.seekable = True
+        self._files = files
+        self._url = url
+        self._size = size
+        self._location: str | None = None
+        self._locating = threading.Lock()
+        self._parked: Body | None = None  # the one stream of a source that cannot seek
+
+    def locate(self) -> None:
+        self._locate(stale=None)
+
+    def open(self, start: int, end: int) -> Stream:
+        if self._parked and self._parked.position <= start:
+            body, self._parked = self._parked, None
+            return body
+        self.close()
+        whole = not self.seekable or end - start == self._size
+        headers = {} if whole else {"Range": f"bytes={start}-{end - 1}"}
+        location = (self._location or self._url) if whole else self._locate(stale=None)
+        url, response = self._files.request("GET", location, headers)
+        if response.status in _STALE_SIGNATURE:
+            dispose(response)
+            url, response = self._files.request("GET", self._locate(stale=location), headers)
+        try:
+            return Body(url, response, self._position(url, response, start, end, whole))
+        except (ModelfsError, RangeIgnored):
+            dispose(response)
+            raise
+
+    def release(self, stream: Stream, healthy: bool) -> None:
+        assert isinstance(stream, Body)
+        if healthy and not self.seekable and stream.position < self._size:
+            self._parked = stream
+        else:
+            stream.close()
+
+    def close(self) -> None:
+        if body := self._parked:
+            self._parked = None
+            body.abort()
+            body.close()
+
+    def _locate(self, stale: str | None) -> str:
+        """Asked with no Range, since a URL signed for one range serves no other."""
+        with self._locating:
+            if self._location is None or self._location == stale:
+                self._location = None
+                url, response = self._files.request("HEAD", self._url, {})
+                dispose(response)
+                if response.status != 200 and response.status not in REDIRECTS:
+                    raise _storage_error(url, response)
+                self._location = url
+            return self._location
+
+    def _position(
+        self, url: str, response: urllib3.BaseHTTPResponse, start: int, end: int, whole: bool
+    ) -> int:
+        """Where in the file this answer begins, once it is clear that it is the file."""
+        if response.status not in (200, 206):
+            raise _storage_error(url, response)
+        span = re.fullmatch(
+            r"bytes (\d+)-(\d+)/(\d+|\*)", response.headers.get("Content-Range", "")
+        )
+        if response.status == 206 and span:
+            if span.groups() in [(str(start), str(end - 1), n) for n in (str(self._size), "*")]:
+                return start
+        elif response.status == 206 and not whole:
+            self.seekable = False
+            raise RangeIgnored
+        elif response.length_remaining in (None, self._size) or (
+            "Content-Encoding" in response.headers
+        ):
+            if not whole:
+                self.seekable = False
+                if start:
+                    raise RangeIgnored
+            return 0
+        raise Unavailable(
+            f"{urlsplit(url).hostname} sends something other than the bytes asked for",
+            CHECK_NETWORK,
+        )
+
+
+def _storage_error(url: str, response: urllib3.BaseHTTPResponse) -> Unavailable:
+    return Unavailable(
+        f"the Hub's storage at {urlsplit(url).hostname} answers {response.status}",
+        "try again later, and check that the firewall and proxy allow that host",
+        retry_after(response.headers),
+    )

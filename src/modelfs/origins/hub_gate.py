@@ -1,0 +1,72 @@
+"""What every request to the Hub passes first: offline mode, rate limits and the token."""
+
+import os
+import time
+from typing import Literal
+from urllib.parse import urlsplit
+
+from huggingface_hub import constants, get_token
+
+from modelfs.errors import BadInput, Denied, ModelfsError, Offline, Unavailable
+from modelfs.origins.http import origin_of
+
+Bucket = Literal["api", "resolvers"]
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.endpoint = constants.ENDPOINT
+        self.offline = constants.HF_HUB_OFFLINE
+        try:
+            self._origin = origin_of(self.endpoint)
+        except ValueError:
+            self._origin = ("", None, 0)
+        if self._origin[0] not in ("http", "https") or not self._origin[1]:
+            raise BadInput("HF_ENDPOINT is not a URL", "write one like https://huggingface.co")
+        if urlsplit(self.endpoint).username:
+            raise BadInput("HF_ENDPOINT holds a login", "pass the secret as the token instead")
+        self._paused: dict[Bucket, tuple[float, Unavailable]] = {}
+
+    def is_hub(self, url: str) -> bool:
+        return origin_of(url) == self._origin
+
+    def check_online(self) -> None:
+        if self.offline:
+            raise Offline(
+                "this is not cached, and the daemon is in offline mode",
+                "unset HF_HUB_OFFLINE for the daemon, or prefetch while online",
+            )
+
+    def enter(self, bucket: Bucket, url: str) -> dict[str, str]:
+        """Credentials for the URL, if a request may go out now. Only the Hub gets the token."""
+        self.check_online()
+        if not self.is_hub(url):
+            return {}
+        if (pause := self._paused.get(bucket)) and (left := pause[0] - time.monotonic()) > 0:
+            raise Unavailable(pause[1].cause, pause[1].remedy, left)
+        token = self.token()
+        return {"Authorization": f"Bearer {token}"} if token else {}
+
+    def note(self, bucket: Bucket, error: ModelfsError) -> ModelfsError:
+        """Hold back every request of this kind for as long as the Hub asks."""
+        if isinstance(error, Unavailable) and error.retry_after:
+            self._paused[bucket] = time.monotonic() + error.retry_after, error
+        return error
+
+    def token(self) -> str:
+        try:
+            token = (get_token() or "").removeprefix("\ufeff")
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", "it is not UTF-8 text")
+            raise Denied(f"the daemon cannot read its token file: {reason}") from None
+        if not (token.isascii() and token.isprintable()):
+            raise Denied("the daemon's token has characters that no token has", "copy it again")
+        return token
+
+    def credentials(self) -> object:
+        """A value that changes when the token file does, so that refusals can be forgotten."""
+        try:
+            stat = os.stat(constants.HF_TOKEN_PATH)
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_size, stat.st_ctime_ns

@@ -1,0 +1,32 @@
+"""What the scheduler needs from any origin. These calls block, and run in worker threads."""
+
+from typing import Protocol
+
+
+class RangeIgnored(Exception):
+    """The source has just found that it cannot seek. Ask again, from the first missing byte."""
+
+
+class Stream(Protocol):
+    position: int  # of the next byte in the file; before the one asked for if the source can't seek
+
+    def read(self, size: int) -> bytes:
+        """At least one byte and at most `size`."""
+
+    def abort(self) -> None:
+        """Make a blocked `read` fail. Called from another thread."""
+
+
+class Source(Protocol):
+    """One version of one file."""
+
+    seekable: bool  # if not, it must be read by one stream at a time
+
+    def locate(self) -> None:
+        """Find out that the file may be read, and from where."""
+
+    def open(self, start: int, end: int) -> Stream: ...
+
+    def release(self, stream: Stream, healthy: bool) -> None: ...
+
+    def close(self) -> None: ...

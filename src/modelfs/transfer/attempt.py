@@ -1,0 +1,51 @@
+"""One try at filling a blob: which blocks are spoken for, and how far it is hashed."""
+
+import os
+
+import trio
+
+from modelfs.cache.blob import BLOCK, Blob
+from modelfs.errors import ModelfsError
+
+_STEP = 32 * BLOCK
+_hashing = trio.CapacityLimiter(os.cpu_count() or 1)
+
+
+class Attempt:
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
+        self.file = blob.open("r+")
+        self.taken = bytearray(blob.have)  # blocks that are here or on their way
+        self.free = self.taken.count(0)
+        self.requested = 0
+        self.hashed = 0
+        self.hashing = False
+        self.saving = False
+        self._hasher = blob.digest.hasher()
+
+    def take(self, blocks: range) -> None:
+        self.taken[blocks.start : blocks.stop] = b"\1" * len(blocks)
+        self.free -= len(blocks)
+        self.requested += len(blocks)
+
+    def give_back(self, blocks: range) -> None:
+        self.taken[blocks.start : blocks.stop] = bytes(len(blocks))
+        self.free += len(blocks)
+        self.requested -= len(blocks)
+
+    async def hash_more(self) -> None:
+        """Hash the next stretch of what is on disk before the first hole."""
+        end = min(self.blob.prefix, self.hashed + _STEP)
+        await trio.to_thread.run_sync(self._hash, end, limiter=_hashing, abandon_on_cancel=True)
+
+    def matches(self) -> bool:
+        return self._hasher.hexdigest() == self.blob.digest.hex
+
+    def _hash(self, end: int) -> None:
+        buffer = memoryview(bytearray(min(BLOCK, end - self.hashed)))
+        while self.hashed < end:
+            size = os.preadv(self.file.fileno(), [buffer[: end - self.hashed]], self.hashed)
+            if not size:
+                raise ModelfsError("somebody cut a file in the cache short", "try again")
+            self._hasher.update(buffer[:size])
+            self.hashed += size

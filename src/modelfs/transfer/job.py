@@ -1,0 +1,82 @@
+"""One request, run in a worker thread: copies a run of blocks from a source into a blob."""
+
+import os
+import time
+from collections.abc import Callable
+from io import FileIO
+
+from modelfs.cache.blob import BLOCK, Blob
+from modelfs.errors import Unavailable
+from modelfs.origins.protocol import Source, Stream
+from modelfs.transfer.throttle import Throttle
+from modelfs.units import KIB
+
+# A read returns only when it is full, so it is sized to the link: long enough to be cheap,
+# short enough that a slow link shows progress and a trickle does not.
+_SHORTEST_READ = 64 * KIB
+_READ_SECONDS = 0.1
+
+
+def stalled() -> Unavailable:
+    return Unavailable("the origin has stopped sending", "check the network, and try again")
+
+
+class Job:
+    """With no blocks, it only locates the file."""
+
+    def __init__(self, source: Source, blob: Blob, file: FileIO, blocks: range) -> None:
+        self.source = source
+        self.blob = blob
+        self.blocks = blocks
+        self.landed = 0
+        self.started = self.moved = time.monotonic()
+        self.aborted = False
+        self._file = file
+        self._stream: Stream | None = None
+
+    def abort(self) -> None:
+        self.aborted = True
+        if stream := self._stream:
+            stream.abort()
+
+    def run(self, throttle: Throttle, on_block: Callable[[int], None]) -> None:
+        if not self.blocks:
+            return self.source.locate()
+        start = self.blocks.start * BLOCK
+        end = min(self.blocks.stop * BLOCK, self.blob.digest.size)
+        self._stream = stream = self.source.open(start, end)
+        try:
+            self._copy(stream, start, end, throttle, on_block)
+        except Unavailable as error:
+            raise stalled() if self.aborted else error from None
+        finally:
+            self._stream = None
+            self.source.release(stream, healthy=stream.position == end and not self.aborted)
+
+    def _copy(
+        self,
+        stream: Stream,
+        start: int,
+        end: int,
+        throttle: Throttle,
+        on_block: Callable[[int], None],
+    ) -> None:
+        piece = _SHORTEST_READ
+        while (offset := stream.position) < end:
+            size = min(piece, end - offset, BLOCK - offset % BLOCK)
+            began, delay = time.monotonic(), throttle.delay(size)
+            self.moved = began + delay
+            if delay:
+                time.sleep(delay)
+            if self.aborted:
+                raise stalled()
+            data = stream.read(size)
+            rate = len(data) / max(time.monotonic() - began, 1e-6)
+            piece = max(_SHORTEST_READ, min(8 * piece, BLOCK, int(rate * _READ_SECONDS) & -4096))
+            if offset < start:  # a source that cannot seek is catching up
+                continue
+            written = 0
+            while written < len(data):
+                written += os.pwrite(self._file.fileno(), data[written:], offset + written)
+            if stream.position == end or stream.position % BLOCK == 0:
+                on_block(offset // BLOCK)

@@ -1,0 +1,26 @@
+"""Which blocks to ask for next. Pure. `taken` has a 1 for each block that is here or on its way."""
+
+MAX_RANGE = 8  # blocks
+MIN_RANGE = 2
+REAL_READING = 12  # distinct blocks read before a file counts as being loaded
+
+
+def range_size(remaining: int, connections: int) -> int:
+    """Blocks a request. Ranges shrink as the work runs out, so all connections end together."""
+    size = MAX_RANGE
+    while size > MIN_RANGE and size * connections > remaining:
+        size //= 2
+    return size
+
+
+def around(taken: bytearray, block: int, size: int) -> range:
+    """The run of free blocks through `block`, within its aligned window of `size`."""
+    low = block - block % size
+    high = min(low + size, len(taken))
+    before, after = taken.rfind(1, low, block), taken.find(1, block, high)
+    return range(low if before < 0 else before + 1, high if after < 0 else after)
+
+
+def look_ahead(blocks_read: int) -> int:
+    """How many blocks may be fetched for a reader who may want no more than a header."""
+    return 3 * blocks_read + 3 if blocks_read else 0

@@ -1,0 +1,179 @@
+"""The host's one scheduler: shares the connections among downloads, most urgent first."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVarTuple
+
+import trio
+
+from modelfs.cache import Cache
+from modelfs.config import Config
+from modelfs.digest import Digest
+from modelfs.errors import Unavailable, as_error
+from modelfs.origins.protocol import RangeIgnored
+from modelfs.transfer import plan
+from modelfs.transfer.download import Download, Rank, RemoteFile
+from modelfs.transfer.filler import Filler
+from modelfs.transfer.job import Job
+from modelfs.transfer.throttle import Throttle
+
+Ts = TypeVarTuple("Ts")
+
+MAX_JOBS = 512
+MAX_BACKGROUND = 512  # files
+_TICK = 0.1
+_RATE_A_CONNECTION = 8_000_000  # under a cap, more connections would only slow each range down
+
+
+class Scheduler:
+    def __init__(self, cache: Cache, config: Config, nursery: trio.Nursery) -> None:
+        self.cache = cache
+        self.config = config
+        self.downloads: dict[Digest, Download] = {}
+        self._news = trio.Event()
+        self.filler = Filler(cache, nursery, self.poke)
+        self._nursery = nursery
+        self._throttle = Throttle(config.bandwidth)
+        useful = 1 + config.bandwidth // _RATE_A_CONNECTION if config.bandwidth else MAX_JOBS
+        self._connections = min(config.connections, useful)
+        self._threads = trio.CapacityLimiter(MAX_JOBS)
+        self._running = 0
+
+    def download(self, file: RemoteFile) -> Download:
+        """The one download of this content, whichever repo or revision asks for it."""
+        download = self.downloads.get(file.digest)
+        if download is None:
+            download = self.downloads[file.digest] = Download(file, self.cache.budget.available())
+        elif download.error and download.file.entry != file.entry:
+            download.file, download.source = file, file.source()
+        self.poke()
+        return download
+
+    def anticipate(self, files: Iterable[RemoteFile]) -> None:
+        """Fetch files that nobody has opened yet, with what is left of the link and the limit."""
+        for file in files:
+            blob = self.cache.store.blobs.get(file.digest)
+            if not (blob and blob.verified) and len(self.downloads) < MAX_BACKGROUND:
+                self.download(file).background = True
+
+    def cancel(self, entry: str) -> None:
+        """Stop what is being fetched for this entry with nobody waiting for it."""
+        for download in self.downloads.values():
+            if download.file.entry == entry and not download.users:
+                download.background = False
+
+    def poke(self) -> None:
+        self._news.set()
+
+    async def run(self) -> None:
+        while True:
+            with trio.move_on_after(_TICK if self.downloads else math.inf):
+                await self._news.wait()
+            self._news = trio.Event()
+            for download in list(self.downloads.values()):
+                self._guard(download, self._tend, download)
+            self._start_jobs()
+
+    def _guard(self, download: Download, step: Callable[[*Ts], None], *arguments: *Ts) -> None:
+        """A fault in one download is that download's alone."""
+        try:
+            step(*arguments)
+        except Exception as error:
+            download.failed(as_error(error))
+
+    def _tend(self, download: Download) -> None:
+        """Cut stalled requests, and retire a download that is done or no longer wanted."""
+        now, attempt = time.monotonic(), download.attempt
+        evicted = attempt is not None and attempt.blob.discarded
+        for job in download.jobs:
+            if job.blob.discarded or now - job.moved > self.config.stall_timeout:
+                job.abort()
+        if download.users:
+            if evicted or not download.file.digest.size:
+                self.filler.begin(download)
+        elif evicted or self._is_hopeless(download):
+            download.background = False
+        if download.jobs or not attempt:
+            idle = not download.jobs
+        else:
+            self.filler.advance(download, save=True)
+            idle = not (attempt.hashing or attempt.saving)
+        done = attempt is not None and attempt.blob.published
+        if idle and not download.users and (done or not download.background):
+            del self.downloads[download.file.digest]
+            download.source.close()
+            self.cache.entries.tidy(download.file.digest)
+
+    def _is_hopeless(self, download: Download) -> bool:
+        if isinstance(download.error, Unavailable):
+            return time.monotonic() - download.moved > self.config.read_timeout
+        return download.error is not None
+
+    def _start_jobs(self) -> None:
+        downloads = self.downloads.values()
+        while self._running < MAX_JOBS:
+            # Readers share the link evenly; the rest go in turn, so that whole files come early.
+            ranked = [
+                (rank, len(download.jobs) if rank <= Rank.OPEN else 0, order, download)
+                for order, download in enumerate(downloads)
+                if self._has_slot(download) and (rank := download.rank()) is not None
+            ]
+            if not ranked:
+                return
+            rank, _, _, download = min(ranked)
+            if rank != Rank.WAITED and self._running >= self._connections:
+                return
+            remaining = sum(other.free for other in downloads if other.filling)
+            size = plan.range_size(remaining, self._connections)
+            self._guard(download, self._start, download, size)
+
+    def _has_slot(self, download: Download) -> bool:
+        """Waiting readers may go past the number of connections, so stalls elsewhere pass by."""
+        if self._running < self._connections:
+            return True
+        return bool(download.waiting) and (
+            self._running < 2 * self._connections or not download.jobs
+        )
+
+    def _start(self, download: Download, size: int) -> None:
+        attempt = self.filler.begin(download)
+        if not attempt.free:
+            return
+        blocks = download.next_range(attempt, size)
+        if blocks:
+            self.cache.entries.link(download.file.entry, download.file.digest)
+            self.cache.entries.touch(download.file.entry)
+            self.cache.budget.claim(download.file.entry, attempt.blob, blocks)
+        attempt.take(blocks)
+        job = Job(download.source, attempt.blob, attempt.file, blocks)
+        if not download.jobs and not download.error:
+            download.moved = job.started
+        download.jobs.add(job)
+        self._running += 1
+        self._nursery.start_soon(self._run, download, job)
+
+    async def _run(self, download: Download, job: Job) -> None:
+        token = trio.lowlevel.current_trio_token()
+
+        def on_block(block: int) -> None:
+            token.run_sync_soon(self._guard, download, self.filler.land, download, job, block)
+
+        try:
+            await trio.to_thread.run_sync(
+                job.run, self._throttle, on_block, limiter=self._threads, abandon_on_cancel=True
+            )
+            if not job.blocks:
+                download.located = True
+                download.progressed()
+                download.wake_all()
+        except RangeIgnored:
+            pass
+        except Exception as error:
+            if not job.blob.discarded:
+                download.failed(as_error(error))
+        if download.attempt and download.attempt.blob is job.blob:
+            download.attempt.give_back(job.blocks[job.landed :])
+        download.jobs.remove(job)
+        self._running -= 1
+        self.poke()
