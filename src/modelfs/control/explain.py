@@ -1,0 +1,65 @@
+"""`why`: what an access to a path would meet now, or else what the last one met."""
+
+import errno
+
+from modelfs.control import messages
+from modelfs.control.lookup import Target, find
+from modelfs.control.server import Client
+from modelfs.errors import Denied, ModelfsError, NoSpace, NotFound
+from modelfs.listing import Item
+from modelfs.tree.files import full_path
+from modelfs.tree.root import Tree
+from modelfs.units import format_size
+
+_READ_ONLY = "the mount is read-only, so writes get EROFS; copy the folder to change it"
+
+
+async def explain(tree: Tree, request: messages.Explain, client: Client) -> messages.Explanation:
+    path = "/".join(request.path)
+    try:
+        if len(request.path) < 2:
+            await tree.walk(request.path)
+            return messages.Explanation(path, True, None, "a folder of the mount", _READ_ONLY, 0)
+        target = await find(tree, client, request.path)
+        missing = {file.path: file for file in target.files if not _is_cached(tree, file)}
+        prefix = f"{full_path(target.revision)}/"
+        for failed, error in tree.failures.under(full_path(target.revision, target.path)):
+            if file := missing.get(failed.removeprefix(prefix)):
+                path = failed
+                await _try(tree, target, file)
+                if not isinstance(error, Denied | NoSpace | NotFound):  # those have just passed
+                    raise type(error)(f"the last access failed: {error.cause}", error.remedy)
+                path = "/".join(request.path)
+                break
+        else:
+            if missing and (target.is_file or not _in_use(tree, target)):
+                await _try(tree, target, max(missing.values(), key=lambda file: file.size))
+    except ModelfsError as error:
+        code = errno.errorcode[error.errno]
+        return messages.Explanation(path, False, code, error.cause, error.remedy, error.exit_code)
+    return messages.Explanation(path, True, None, _state(target, missing), _READ_ONLY, 0)
+
+
+def _is_cached(tree: Tree, file: Item) -> bool:
+    blob = tree.cache.store.blobs.get(file.digest) if file.digest else None
+    return blob is not None and blob.verified
+
+
+def _in_use(tree: Tree, target: Target) -> bool:
+    """Then what is missing is most likely a format that nobody here reads."""
+    return target.revision.key in tree.cache.entries.by_key
+
+
+async def _try(tree: Tree, target: Target, item: Item) -> None:
+    file = await tree.files.remote(target.revision, item.path)
+    tree.cache.budget.admit([file.digest])
+    await tree.files.probe(file)
+
+
+def _state(target: Target, missing: dict[str, Item]) -> str:
+    commit = f"commit {target.revision.commit[:12]} of {target.revision.repo}"
+    if target.is_file:
+        state = "not cached yet, and will be fetched as it is read" if missing else "cached"
+        return f"this file of {commit} ({format_size(target.files[0].size)}) is {state}"
+    cached = len(target.files) - len(missing)
+    return f"{cached} of {len(target.files)} files of {commit} are cached"

@@ -1,0 +1,62 @@
+"""What a request's path leads to, for the client that sent it."""
+
+from dataclasses import dataclass
+
+from modelfs import names
+from modelfs.cache.catalog import Revision
+from modelfs.control.server import Client
+from modelfs.errors import BadInput, NotFound
+from modelfs.listing import Item
+from modelfs.tree.place import Place, TreePath
+from modelfs.tree.root import Tree
+
+
+@dataclass(frozen=True)
+class Target:
+    place: Place
+    revision: Revision
+    path: str  # below the revision's folder
+    files: list[Item]  # the file, or all in the folder
+    is_file: bool
+
+
+def require_trust(tree: Tree, client: Client, what: str) -> None:
+    if not client.trusted:
+        raise tree.access.refusal(what)
+
+
+def require_model(place: Place) -> None:
+    if not place.name:
+        raise BadInput(
+            "this folder is not a model", "name one as OWNER/NAME or OWNER/NAME@REVISION"
+        )
+
+
+async def find(tree: Tree, client: Client, path: TreePath, *, local: bool = False) -> Target:
+    """A path that names no revision means the default branch."""
+    found = await tree.walk(path, local=local)
+    require_model(found.place)
+    if not found.place.revision:
+        found = await tree.walk((*path[:-1], f"{path[-1]}@{names.DEFAULT_REV}"), local=local)
+    revision = found.place.revision
+    assert revision
+    if revision.restricted:
+        require_trust(tree, client, "read gated and private models")
+    listing, number = tree.listing(revision), tree.number(revision, found.rest)
+    item = listing.items[number]
+    if not listing.is_folder(number):
+        return Target(found.place, revision, item.path, [item], is_file=True)
+    prefix = f"{item.path}/" if item.path else ""
+    files = [file for file in listing.files if file.path.startswith(prefix)]
+    return Target(found.place, revision, item.path, files, is_file=False)
+
+
+async def find_all(tree: Tree, client: Client, path: TreePath) -> list[Target]:
+    """As `find`, but with no network, and no revision means all that the host knows."""
+    place = (await tree.walk(path, local=True)).place
+    require_model(place)
+    if place.revision:
+        return [await find(tree, client, path, local=True)]
+    if not (revisions := tree.cache.catalog.named(place.name)):
+        raise NotFound("the host knows no such model", "see modelfs ls")
+    return [Target(place, revision, "", [], is_file=False) for revision in revisions]

@@ -1,0 +1,84 @@
+"""`unpin`, `rm` and `refresh`."""
+
+from pathlib import Path
+
+from modelfs.cache.entries import Entry, Hold
+from modelfs.control import messages, report
+from modelfs.control.lookup import Target, find, find_all, require_trust
+from modelfs.control.server import Client
+from modelfs.errors import NotFound
+from modelfs.tree.files import full_path
+from modelfs.tree.root import Tree
+
+
+async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
+    require_trust(tree, client, "unpin models")
+    entries, unpinned = tree.cache.entries, []
+    for target in await find_all(tree, client, request.path):
+        if (entry := entries.by_key.get(target.revision.key)) and entry.pinned:
+            entries.pin(entry, False)
+            unpinned.append(report.model(tree.cache, target.revision))
+    await tree.cache.index.flush()
+    return unpinned
+
+
+async def remove(tree: Tree, request: messages.Remove, client: Client) -> messages.Removed:
+    require_trust(tree, client, "remove models")
+    cache, targets = tree.cache, await find_all(tree, client, request.path)
+    before, removed, kept = cache.store.used, [], []
+    for target in targets:
+        revision = target.revision
+        entry = cache.entries.by_key.get(revision.key)
+        if entry and entry.pinned:
+            kept.append(messages.Kept(full_path(revision), "pinned; run modelfs unpin first"))
+            continue
+        tree.scheduler.cancel(revision.key)
+        holds = _release(tree, entry, target) if entry else []
+        kept += [messages.Kept(path, f"open in {who}") for path, who in _holders(holds)]
+        if not holds and not target.path:
+            cache.catalog.forget(revision)
+            removed.append(revision.key)
+    freed = before - cache.store.used
+    await cache.store.freed()
+    await cache.index.flush()
+    return messages.Removed(freed, removed, kept)
+
+
+async def refresh(tree: Tree, request: messages.Refresh, client: Client) -> messages.Refreshed:
+    require_trust(tree, client, "move branches")
+    tree.resolver.forget_misses()
+    try:
+        place = (await find(tree, client, request.path, local=True)).place
+        old = place.revision
+    except NotFound:
+        place, old = (await find(tree, client, request.path)).place, None
+    new = await tree.branches.refresh(place.name, place.rev) if old else place.revision
+    assert new
+    await tree.cache.index.flush()
+    entry = tree.cache.entries.by_key.get(old.key) if old and old is not new else None
+    pinned = entry is not None and entry.pinned
+    return messages.Refreshed(new.repo, place.rev, old.commit if old else None, new.commit, pinned)
+
+
+def _release(tree: Tree, entry: Entry, target: Target) -> list[Hold]:
+    """Take the target's files out of the entry. Returns the holds that keep some in it."""
+    digests = set(entry.files)
+    if target.path:
+        digests &= {file.digest for file in target.files}
+    holds = [hold for hold in entry.holds if hold.digest in digests]
+    for digest in digests - {hold.digest for hold in holds}:
+        tree.cache.entries.unlink(entry, digest)
+    return holds
+
+
+def _holders(holds: list[Hold]) -> list[tuple[str, str]]:
+    return sorted({(hold.path, _process(hold.pid)) for hold in holds})
+
+
+def _process(thread: int) -> str:
+    try:
+        lines = Path(f"/proc/{thread}/status").read_text(errors="replace").splitlines()
+    except OSError:
+        return f"a process that had it from pid {thread}" if thread else "another pid namespace"
+    status = dict(line.partition(":\t")[::2] for line in lines)
+    return f"{status['Name']} (pid {status['Tgid']})"

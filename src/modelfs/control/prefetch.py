@@ -1,0 +1,98 @@
+"""`prefetch` and `pin`."""
+
+from contextlib import ExitStack
+
+import trio
+
+from modelfs import selection
+from modelfs.control import messages
+from modelfs.control.lookup import Target, find, require_trust
+from modelfs.control.server import Client
+from modelfs.errors import Busy, ModelfsError
+from modelfs.transfer.download import RemoteFile
+from modelfs.transfer.reader import Reader
+from modelfs.tree.root import Tree
+
+_FILES_AT_ONCE = 32
+
+
+async def prefetch(
+    tree: Tree, request: messages.Prefetch, client: Client
+) -> messages.Fetched | messages.Choice:
+    if request.pin or request.force:
+        require_trust(tree, client, "pin models" if request.pin else "replace cached files")
+    target = await find(tree, client, request.path)
+    revision, cache = target.revision, tree.cache
+    chosen = await trio.to_thread.run_sync(_choose, target, request, abandon_on_cancel=True)
+    if chosen.quantisations:
+        options = [messages.Option(q.name, q.size, q.include) for q in chosen.quantisations]
+        return messages.Choice(options)
+    files = [await tree.files.remote(revision, path) for path in chosen.files]
+    report = []
+    for path, file in zip(chosen.files, files, strict=True):
+        blob = cache.store.intact(file.digest)
+        report.append(messages.FetchedFile(path, file.digest.size, bool(blob and blob.verified)))
+    if not request.dry_run:
+        if request.force:
+            await _discard(tree, files)
+        with ExitStack() as holding:
+            readers = tree.files.hold(revision, files, client.pid)
+            for reader in readers:
+                holding.callback(reader.close)
+            await _fetch(readers, client)
+            if request.pin and readers:
+                cache.entries.pin(cache.entries.by_key[revision.key], True)
+            await cache.store.sync_names()
+            await cache.index.flush()
+    entry = cache.entries.by_key.get(revision.key)
+    pinned = entry is not None and entry.pinned
+    return messages.Fetched(revision.repo, revision.commit, report, pinned, [])
+
+
+def _choose(target: Target, request: messages.Prefetch) -> selection.Selection:
+    """Within a folder, names and patterns are relative to it."""
+    if target.is_file:
+        return selection.Selection([target.path], [])
+    prefix = f"{target.path}/" if target.path else ""
+    sizes = {file.path.removeprefix(prefix): file.size for file in target.files}
+    chosen = selection.choose(sizes, request.include, request.exclude)
+    return selection.Selection([prefix + path for path in chosen.files], chosen.quantisations)
+
+
+async def _discard(tree: Tree, files: list[RemoteFile]) -> None:
+    """Drop the cached copies, but not while they are open or could not be fetched again."""
+    cache = tree.cache
+    if files:
+        await tree.files.probe(max(files, key=lambda file: file.digest.size))
+    if held := next((file for file in files if file.digest in cache.entries.held), None):
+        raise Busy(f"{held.path} is open", "close it, or leave out --force")
+    cache.budget.admit(file.digest for file in files)
+    for file in files:
+        if blob := cache.store.blobs.get(file.digest):
+            cache.store.remove(blob)
+            cache.entries.reweigh(file.digest)
+
+
+async def _fetch(readers: list[Reader], client: Client) -> None:
+    total = sum(reader.file.digest.size for reader in readers)
+    client.progress = lambda: (sum(r.blob.present for r in readers if r.blob), total)
+    # Find out soon whether the origin will serve at all; from then on, sit out its faults.
+    if missing := [reader for reader in readers if not (reader.blob and reader.blob.verified)]:
+        await missing[0].open()
+    queue, failure = iter(readers), None
+
+    async def work() -> None:
+        nonlocal failure
+        for reader in queue:
+            try:
+                await reader.fetch()
+            except ModelfsError as error:
+                failure = type(error)(f"{reader.file.path}: {error.cause}", error.remedy)
+                nursery.cancel_scope.cancel()
+                return
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(_FILES_AT_ONCE):
+            nursery.start_soon(work)
+    if failure:
+        raise failure

@@ -1,0 +1,87 @@
+"""`status` and `ls`."""
+
+import os
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from modelfs.cache import Cache
+from modelfs.cache.catalog import Revision
+from modelfs.control import messages
+from modelfs.control.server import Client
+from modelfs.tree.root import Tree
+
+_VERSION = version("modelfs")
+
+
+@dataclass(frozen=True)
+class MountState:
+    point: Path
+    passthrough: bool
+    reason: str
+    open_files: int
+    served_reads: int
+
+
+def status(tree: Tree, mount: MountState, client: Client) -> messages.Status:
+    cache, transfers = tree.cache, []
+    for download in tree.scheduler.downloads.values():
+        file, blob = download.file, download.blob
+        if blob and blob.verified:
+            continue
+        revision = cache.catalog.revisions.get(file.entry)
+        shown = client.trusted or (revision is not None and not revision.restricted)
+        transfers.append(
+            messages.Transfer(
+                path=file.path if shown else "(a private model)",
+                size=file.digest.size,
+                cached=blob.present if blob else 0,
+                waiting=download.waiting.total(),
+                error=download.error.cause if download.error and shown else None,
+            )
+        )
+    return messages.Status(
+        version=_VERSION,
+        pid=os.getpid(),
+        mount=_text(mount.point),
+        cache_dir=_text(cache.store.folder),
+        endpoint=tree.hub.gate.endpoint,
+        offline=tree.hub.gate.offline,
+        read_path="passthrough" if mount.passthrough else "served",
+        read_path_reason=mount.reason,
+        limit=cache.budget.limit,
+        used=cache.budget.used(),
+        reserved=cache.entries.reserved,
+        models=sum(key in cache.catalog.revisions for key in cache.entries.by_key),
+        open_files=mount.open_files,
+        served_reads=mount.served_reads,
+        fetched_bytes=tree.scheduler.filler.fetched,
+        transfers=transfers,
+    )
+
+
+def models(cache: Cache, client: Client) -> list[messages.Model]:
+    revisions = cache.catalog.revisions.values()
+    found = [model(cache, r) for r in revisions if client.trusted or not r.restricted]
+    return sorted(found, key=lambda model: -(model.last_used or 0))
+
+
+def model(cache: Cache, revision: Revision) -> messages.Model:
+    entry = cache.entries.by_key.get(revision.key)
+    refs = sorted(revision.refs, key=lambda ref: ref.checked)
+    newer = {ref.rev: ref.newer for ref in refs if not ref.fixed}
+    return messages.Model(
+        repo=revision.repo,
+        commit=revision.commit,
+        refs=[messages.Ref(name, commit) for name, commit in sorted(newer.items())],
+        cached=cache.entries.cached(entry) if entry else 0,
+        size=revision.size,
+        last_used=entry.last_used if entry else None,
+        pinned=entry is not None and entry.pinned,
+        private=revision.restricted,
+        open_files=len(entry.holds) if entry else 0,
+    )
+
+
+def _text(path: Path) -> str:
+    return bytes(path).decode(errors="replace")

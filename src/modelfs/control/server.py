@@ -1,0 +1,138 @@
+"""The daemon's end of the control socket."""
+
+import secrets
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+import trio
+
+from modelfs.access import Access
+from modelfs.control.messages import MAX_REQUEST, Done, Failed, Progress, Request
+from modelfs.errors import BadInput, Busy, as_error
+
+_MAX_CLIENTS = 256  # for each user
+_SO_PEERGROUPS = 59
+_HEARTBEAT = 0.25
+_CLIENT_TIMEOUT = 10
+
+
+@dataclass
+class Client:
+    pid: int
+    trusted: bool
+    progress: Callable[[], tuple[int, int]] = lambda: (0, 0)
+
+
+Handler = Callable[[Request, Client], Awaitable[object]]
+
+
+class Server:
+    """Its abstract address is random and bound before the mount names it, so nobody can take it."""
+
+    def __init__(self, access: Access) -> None:
+        self.name = f"modelfs:{secrets.token_hex(6)}"
+        self._access = access
+        self._clients: dict[int, int] = {}
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(f"\0{self.name}")
+        self._socket.listen(1024)
+
+    async def run(self, handle: Handler) -> None:
+        async def serve(stream: trio.SocketStream) -> None:
+            with suppress(trio.BrokenResourceError, trio.TooSlowError, OSError):
+                await self._serve(stream, handle)
+
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(self._socket))
+        await trio.serve_listeners(serve, [listener])
+
+    async def _serve(self, stream: trio.SocketStream, handle: Handler) -> None:
+        pid, uid, gid = struct.unpack(
+            "iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        client = Client(pid, self._access.trusts(uid, [gid, *_peer_groups(stream)]))
+        self._clients[uid] = self._clients.get(uid, 0) + 1
+        try:
+            if self._clients[uid] > _MAX_CLIENTS:
+                raise Busy(f"this user already runs {_MAX_CLIENTS} commands", "wait for some")
+            answer: object = await _answer(stream, await _receive(stream), client, handle)
+        except Exception as error:
+            answer = _failed(error)
+        finally:
+            self._clients[uid] -= 1
+        await _send(stream, answer)
+
+
+def _peer_groups(stream: trio.SocketStream) -> list[int]:
+    with suppress(OSError):  # more groups than Python's getsockopt has room for
+        return (
+            memoryview(stream.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+            .cast("I")
+            .tolist()
+        )
+    return []
+
+
+async def _receive(stream: trio.SocketStream) -> Request:
+    line = bytearray()
+    with trio.move_on_after(_CLIENT_TIMEOUT), suppress(trio.BrokenResourceError):
+        while b"\n" not in line and (data := await stream.receive_some()):
+            line += data
+            if len(line) > MAX_REQUEST:
+                raise BadInput("the request is over 1 MiB")
+    try:
+        request: Request = msgspec.json.decode(line, type=Request)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise BadInput(
+            f"the daemon does not understand the request ({error})",
+            "restart it, if modelfs was upgraded",
+        ) from None
+    return request
+
+
+async def _answer(
+    stream: trio.SocketStream, request: Request, client: Client, handle: Handler
+) -> object:
+    """Do the work while telling the client how it goes. It ends if the client leaves."""
+    answer: object = None
+    finished = trio.Event()
+
+    async def work() -> None:
+        nonlocal answer
+        try:
+            answer = Done(await handle(request, client))
+        except Exception as error:
+            answer = _failed(error)
+        finished.set()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(work)
+        with suppress(trio.BrokenResourceError):
+            while True:
+                with trio.move_on_after(_HEARTBEAT):
+                    await finished.wait()
+                    break
+                # A client that is stopped, or slow to read, only misses some news.
+                with trio.move_on_after(0.01):
+                    await stream.wait_send_all_might_not_block()
+                    with trio.CancelScope(shield=True):
+                        await stream.send_all(_line(Progress(*client.progress())))
+        nursery.cancel_scope.cancel()
+    return answer
+
+
+def _failed(exception: Exception) -> Failed:
+    error = as_error(exception)
+    return Failed(type(error).__name__, error.cause, error.remedy)
+
+
+def _line(message: object) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+async def _send(stream: trio.SocketStream, message: object) -> None:
+    with trio.fail_after(_CLIENT_TIMEOUT):
+        await stream.send_all(_line(message))

@@ -1,0 +1,238 @@
+"""The filesystem's pyfuse3 handlers.
+
+LOOKUP never waits long, because a second caller of the same name would sleep in the kernel where
+nothing can wake it. A name that only the Hub can explain gets a pending node whose attributes
+expire at once, and the wait happens in GETATTR, where each caller arrives on its own.
+"""
+
+import errno
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import pyfuse3
+import trio
+from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext
+
+from modelfs.cache.catalog import Revision
+from modelfs.errors import ModelfsError, NoSpace, as_error
+from modelfs.kernel import callers, wire
+from modelfs.kernel.attributes import Attributes
+from modelfs.kernel.handles import Handles
+from modelfs.kernel.nodes import Anchor, Nodes, Stale
+from modelfs.listing import ROOT
+from modelfs.transfer.reader import Reader
+from modelfs.tree.files import full_path
+from modelfs.tree.place import Place
+from modelfs.tree.root import Tree, no_such_file
+
+_REPLY_BYTES = 60_000  # of directory entries, well within a socket's default buffer
+_CLOSE_DELAY = 0.1  # close() returns before the daemon hears of it
+
+
+@dataclass(frozen=True)
+class OpenFolder:
+    node: int
+    names: list[str]
+    immutable: bool
+
+
+class Operations(pyfuse3.Operations):
+    supports_dot_lookup = False
+
+    def __init__(
+        self, tree: Tree, nodes: Nodes, handles: Handles, watcher: callers.Callers
+    ) -> None:
+        self._tree = tree
+        self._nodes = nodes
+        self._handles = handles
+        self._callers = watcher
+        self._attributes = Attributes(tree.access)
+        self._folders: dict[int, OpenFolder] = {}
+        self._folder_ids = itertools.count(1)
+
+    async def lookup(
+        self, parent_inode: InodeT, name: bytes, ctx: RequestContext
+    ) -> EntryAttributes:
+        text = os.fsdecode(name)
+        with self._guard(parent_inode, text), self._killable(ctx):
+            anchor, item = await self._enter(parent_inode, ctx)
+            if anchor.revision:
+                attributes = self._in_revision(anchor, anchor.revision, item, text)
+            else:
+                path = (*anchor.path, text)
+                attributes = self._above_revisions(path, await self._tree.lookup(path))
+            if attributes.st_ino:
+                self._nodes.looked_up(attributes.st_ino)
+            else:
+                self._tree.failures.log(self._describe(parent_inode, text), no_such_file())
+            return attributes
+
+    async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
+        for node, count in inode_list:
+            with suppress(FUSEError), self._guard(node):
+                self._nodes.forget(node, count)
+
+    async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
+        with self._guard(inode), self._killable(ctx):
+            anchor, item = await self._settled(inode)
+            if not anchor.revision or item == ROOT:
+                return self._attributes.of_anchor(anchor)
+            return self._of_item(inode, anchor.revision, item)
+
+    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
+        with self._guard(inode), self._killable(ctx):
+            anchor, item = await self._enter(inode, ctx)
+            if anchor.revision:
+                names = list(self._tree.listing(anchor.revision).children[item])
+            else:
+                names = self._tree.children(Place(anchor.path), self._trusts(ctx))
+            handle = next(self._folder_ids)
+            self._folders[handle] = OpenFolder(inode, [".", "..", *names], bool(anchor.revision))
+            return FileHandleT(handle)
+
+    def opendir_flags(self, handle: int) -> int:
+        return wire.CACHE_DIR | wire.KEEP_CACHE if self._folders[handle].immutable else 0
+
+    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        if not (folder := self._folders.get(fh)):
+            raise FUSEError(errno.EBADF)
+        with self._guard(folder.node):
+            room = _REPLY_BYTES
+            for position in range(start_id, len(folder.names)):
+                name = folder.names[position]
+                if not (attributes := self._listed(folder.node, name)):
+                    continue
+                encoded = pyfuse3.FileNameT(os.fsencode(name))
+                room -= 160 + len(encoded)
+                if room < 0 or not pyfuse3.readdir_reply(token, encoded, attributes, position + 1):
+                    return
+                if name not in (".", ".."):
+                    self._nodes.looked_up(attributes.st_ino)
+
+    async def releasedir(self, fh: FileHandleT) -> None:
+        self._folders.pop(fh, None)
+
+    async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> pyfuse3.FileInfo:
+        with self._guard(inode), self._killable(ctx):
+            anchor, item = await self._enter(inode, ctx)
+            assert anchor.revision
+            path = self._tree.listing(anchor.revision).items[item].path
+            reader = await self._open(anchor.revision, path, ctx.pid)
+            try:
+                return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid)))
+            except BaseException:
+                reader.close()
+                raise
+
+    async def release(self, fh: FileHandleT) -> None:
+        if handle := self._handles.by_id.get(fh):
+            with self._guard(handle.node.id):
+                self._handles.remove(fh)
+
+    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        with self._guard(pyfuse3.ROOT_INODE):
+            budget, data = self._tree.cache.budget, pyfuse3.StatvfsData()
+            data.f_bsize = data.f_frsize = 4096
+            data.f_blocks = budget.limit // 4096
+            data.f_bfree = max(0, budget.limit - budget.used()) // 4096
+            data.f_bavail = budget.available() // 4096
+            data.f_namemax = 255
+            return data
+
+    async def _open(self, revision: Revision, path: str, pid: int) -> Reader:
+        tree, known_as = self._tree, full_path(revision, path)
+        try:
+            try:
+                reader = await tree.files.open(revision, path, pid)
+            except NoSpace:
+                await trio.sleep(_CLOSE_DELAY)
+                reader = await tree.files.open(revision, path, pid)
+        except ModelfsError as error:
+            tree.failures.remember(known_as, error)
+            raise
+        tree.failures.forget(known_as)
+        return reader
+
+    async def _settled(self, node: int) -> tuple[Anchor, int]:
+        anchor, item = self._nodes.find(node)
+        if anchor.pending:
+            self._nodes.settle(anchor, await self._tree.settle(anchor.path))
+        return anchor, item
+
+    async def _enter(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
+        """Modes keep others out of a private revision; this holds while the kernel's are stale."""
+        anchor, item = await self._settled(node)
+        if anchor.revision and anchor.revision.restricted and not self._trusts(ctx):
+            raise self._tree.access.refusal("read gated and private models")
+        return anchor, item
+
+    def _trusts(self, ctx: RequestContext) -> bool:
+        return self._tree.access.trusts(ctx.uid, callers.groups(ctx.pid, ctx.gid))
+
+    def _above_revisions(self, path: tuple[str, ...], place: Place | None) -> EntryAttributes:
+        if place is None:
+            return self._attributes.of_anchor(self._nodes.pending(path))
+        self._tree.branches.lease(place.name, place.rev)
+        return self._attributes.of_anchor(self._nodes.folder(place))
+
+    def _in_revision(
+        self, anchor: Anchor, revision: Revision, parent: int, name: str
+    ) -> EntryAttributes:
+        listing = self._tree.listing(revision)
+        item = listing.children[parent].get(name)
+        if item is None:
+            return self._attributes.of_absence()
+        node = anchor.node(item) if listing.is_folder(item) else self._nodes.file(revision, item)
+        return self._of_item(node, revision, item)
+
+    def _of_item(self, node: int, revision: Revision, item: int) -> EntryAttributes:
+        listing = self._tree.listing(revision)
+        if listing.is_folder(item):
+            return self._attributes.of_folder(node, revision)
+        return self._attributes.of_file(node, revision, listing.items[item])
+
+    def _listed(self, folder: int, name: str) -> EntryAttributes | None:
+        """Unlike a lookup, this asks no origin and moves no branch: crawlers change nothing."""
+        anchor, item = self._nodes.find(folder)
+        if name in (".", ".."):  # the kernel takes no more than the type from these
+            return self._attributes.of_anchor(anchor)
+        if anchor.revision:
+            return self._in_revision(anchor, anchor.revision, item, name)
+        with suppress(ModelfsError):
+            if place := self._tree.peek(path := (*anchor.path, name)):
+                return self._above_revisions(path, place)
+        return None
+
+    @contextmanager
+    def _killable(self, ctx: RequestContext) -> Iterator[None]:
+        with self._callers.watch(ctx.pid) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise FUSEError(errno.EINTR)
+
+    @contextmanager
+    def _guard(self, node: int, name: str = "") -> Iterator[None]:
+        """Any exception but FUSEError would end pyfuse3's loop, and the mount with it."""
+        try:
+            yield
+        except FUSEError:
+            raise
+        except Stale:
+            raise FUSEError(errno.ESTALE) from None
+        except Exception as exception:
+            error = as_error(exception)
+            self._tree.failures.log(self._describe(node, name), error)
+            raise FUSEError(error.errno) from None
+
+    def _describe(self, node: int, name: str) -> str:
+        try:
+            anchor, item = self._nodes.find(node)
+            if not anchor.revision:
+                return "/".join((*anchor.path, name)).strip("/")
+            path = self._tree.listing(anchor.revision).items[item].path
+            return full_path(anchor.revision, f"{path}/{name}".strip("/"))
+        except Exception:
+            return f"node {node}"

@@ -1,0 +1,88 @@
+"""Served reads: of incomplete files, and of all files where there is no passthrough."""
+
+import errno
+import mmap
+import os
+import threading
+from io import FileIO
+
+import trio
+
+from modelfs.errors import ModelfsError, as_error
+from modelfs.kernel import wire
+from modelfs.kernel.callers import Callers
+from modelfs.kernel.handles import Handle, Handles
+from modelfs.kernel.relay import Relay
+from modelfs.tree.failures import Failures
+
+
+class _Buffer(threading.local):
+    def __init__(self) -> None:
+        self.view = memoryview(mmap.mmap(-1, wire.MAX_PAGES * mmap.PAGESIZE, mmap.MAP_PRIVATE))
+
+
+class Reads:
+    def __init__(
+        self,
+        relay: Relay,
+        handles: Handles,
+        callers: Callers,
+        failures: Failures,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.count = 0
+        self._relay = relay
+        self._handles = handles
+        self._callers = callers
+        self._failures = failures
+        self._nursery = nursery
+        self._token = trio.lowlevel.current_trio_token()
+        self._threads = trio.CapacityLimiter(4)
+        self._buffer = _Buffer()
+
+    def serve(self, unique: int, pid: int, handle_id: int, offset: int, size: int) -> None:
+        """Called from the relay's threads, which never wait for the network."""
+        self.count += 1
+        if not (handle := self._handles.by_id.get(handle_id)):
+            return self._relay.reply(unique, error=errno.EBADF)
+        size = min(size, handle.size - offset)
+        if size <= 0:
+            return self._relay.reply(unique)
+        try:
+            if file := self._handles.ready(handle, offset, size):
+                return self._send(unique, file, offset, size)
+        except Exception as error:
+            return self._token.run_sync_soon(self._fail, unique, handle, error)
+        self._token.run_sync_soon(self._start, unique, pid, handle, offset, size)
+
+    def _start(self, unique: int, pid: int, handle: Handle, offset: int, size: int) -> None:
+        try:
+            self._nursery.start_soon(self._wait, unique, pid, handle, offset, size)
+        except RuntimeError:  # the daemon is stopping
+            self._relay.reply(unique, error=errno.EIO)
+
+    async def _wait(self, unique: int, pid: int, handle: Handle, offset: int, size: int) -> None:
+        try:
+            file = None
+            # Under mmap, EINTR for a caller that goes on living would be a SIGBUS.
+            with self._callers.watch(pid, only_if_dying=True):
+                file = await self._handles.wait(handle, offset, size)
+            if not file:
+                return self._relay.reply(unique, error=errno.EINTR)
+            await trio.to_thread.run_sync(
+                self._send, unique, file, offset, size, limiter=self._threads
+            )
+        except Exception as error:
+            self._fail(unique, handle, error)
+
+    def _send(self, unique: int, file: FileIO, offset: int, size: int) -> None:
+        data = self._buffer.view[:size]
+        if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
+            raise ModelfsError("somebody cut the file in the cache short", "open it again")
+        self._relay.reply(unique, data)
+
+    def _fail(self, unique: int, handle: Handle, exception: Exception) -> None:
+        error, path = as_error(exception), handle.reader.file.path
+        self._failures.log(path, error, errno.EIO)
+        self._failures.remember(path, error)
+        self._relay.reply(unique, error=errno.EIO)

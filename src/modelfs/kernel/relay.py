@@ -1,0 +1,119 @@
+"""Carries messages between the kernel and pyfuse3, adding what pyfuse3 cannot say.
+
+pyfuse3 gets one end of a socket pair for its device. The relay completes its replies to OPEN and
+OPENDIR, takes the variant out of `st_ino`, and answers READ itself, in threads, so that bulk
+bytes never pass through the event loop.
+"""
+
+import errno
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from modelfs.kernel import wire
+from modelfs.kernel.nodes import inode_number
+from modelfs.kernel.wire import IN_HEADER, OPEN_OUT, OUT_HEADER, U64
+
+log = logging.getLogger(__name__)
+
+_THREADS = 8
+_BUFFER = 1 << 17
+_EDITED = {wire.LOOKUP, wire.GETATTR, wire.READDIRPLUS, wire.OPEN, wire.OPENDIR}
+# ENOSYS to the first INTERRUPT stops the rest. Python's open() asks each file if it is a terminal.
+_REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
+
+
+class Hooks(Protocol):
+    """Called from the relay's threads."""
+
+    def read(self, unique: int, pid: int, handle: int, offset: int, size: int) -> None: ...
+    def open_reply(self, handle: int) -> tuple[int, int]: ...
+    def opendir_flags(self, handle: int) -> int: ...
+    def has_variants(self) -> bool: ...
+    def disconnected(self) -> None: ...
+
+
+class Relay:
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._opcodes: dict[int, int] = {}
+
+    def handshake(self, stack_depth: int) -> bool:
+        """Answer the kernel's INIT, and say whether passthrough was agreed."""
+        request = os.read(self._device, _BUFFER)
+        agreed = wire.handshake(request, stack_depth)
+        self.reply(IN_HEADER.unpack_from(request)[2], agreed.reply)
+        return agreed.passthrough
+
+    def start(self, hooks: Hooks) -> str:
+        """Returns the mount point to give pyfuse3, which takes the descriptor over."""
+        self._hooks = hooks
+        self._ours.send(wire.libfuse_init())
+        for work in [self._carry_replies, *[self._carry_requests] * _THREADS]:
+            threading.Thread(target=self._run, args=[work], name="relay", daemon=True).start()
+        return f"/dev/fd/{self._theirs.detach()}"
+
+    def reply(self, unique: int, data: bytes | memoryview = b"", error: int = 0) -> None:
+        self._write(OUT_HEADER.pack(OUT_HEADER.size + len(data), -error, unique), data)
+
+    def _write(self, *parts: bytes | memoryview) -> None:
+        with suppress(FileNotFoundError):  # the request has been aborted
+            os.writev(self._device, parts)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except OSError as error:
+            if error.errno not in (errno.ENODEV, errno.ECONNABORTED, errno.EPIPE, errno.ECONNRESET):
+                log.exception("the relay failed")
+        finally:
+            self._hooks.disconnected()
+
+    def _carry_requests(self) -> None:
+        buffer = memoryview(bytearray(_BUFFER))
+        while True:
+            try:
+                length = os.readv(self._device, [buffer])
+            except FileNotFoundError:  # the request was withdrawn
+                continue
+            _, opcode, unique, _, _, _, pid, _ = IN_HEADER.unpack_from(buffer)
+            if opcode == wire.READ:
+                self._hooks.read(unique, pid, *wire.READ_IN.unpack_from(buffer, IN_HEADER.size))
+            elif opcode in _REFUSED:
+                self.reply(unique, error=_REFUSED[opcode])
+            else:
+                if opcode in _EDITED:
+                    self._opcodes[unique] = opcode
+                self._ours.send(buffer[:length])
+
+    def _carry_replies(self) -> None:
+        buffer = memoryview(bytearray(_BUFFER))
+        self._ours.recv_into(buffer)  # to our own INIT
+        while length := self._ours.recv_into(buffer):
+            reply = buffer[:length]
+            _, error, unique = OUT_HEADER.unpack_from(reply)
+            if (opcode := self._opcodes.pop(unique, None)) and not error:
+                self._edit(opcode, reply)
+            try:
+                self._write(reply)
+            except OSError as refusal:  # the kernel gives that one caller EIO
+                if refusal.errno != errno.EINVAL:
+                    raise
+                log.error("the kernel refused a reply to opcode %s", opcode)
+
+    def _edit(self, opcode: int, reply: memoryview) -> None:
+        if opcode in (wire.OPEN, wire.OPENDIR):
+            (handle,) = U64.unpack_from(reply, OUT_HEADER.size)
+            if opcode == wire.OPEN:
+                flags, backing = self._hooks.open_reply(handle)
+            else:
+                flags, backing = self._hooks.opendir_flags(handle), 0
+            OPEN_OUT.pack_into(reply, OUT_HEADER.size, handle, flags, backing)
+        elif self._hooks.has_variants():
+            for offset in wire.inode_offsets(opcode, reply):
+                U64.pack_into(reply, offset, inode_number(U64.unpack_from(reply, offset)[0]))

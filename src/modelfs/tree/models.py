@@ -1,0 +1,112 @@
+"""What the paths under models/ mean."""
+
+from dataclasses import dataclass
+
+from modelfs import names
+from modelfs.cache.catalog import Catalog
+from modelfs.errors import Denied, ModelfsError, NoSuchRevision, NotFound
+from modelfs.tree.place import Place, TreePath
+from modelfs.tree.resolver import Resolver
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read a path: a repo, and perhaps a revision of it."""
+
+    name: str
+    rev: str | None = None
+
+
+def readings(parts: TreePath) -> list[Reading]:
+    """What the components below models/ may mean, likeliest first. One bare name is an owner.
+
+    Two components are a repo, or else a revision of an old repo that has no owner.
+    """
+    *owner, last = parts
+    found = []
+    if len(parts) <= 2:
+        name, at, rev = names.decode(last).partition("@")
+        found.append(Reading("/".join([*owner, name]), rev if at else None))
+        if "/" in name:
+            found.clear()
+    if len(parts) >= 2:
+        rev = names.decode(last)
+        likely = rev == names.DEFAULT_REV or names.is_commit(rev)
+        found.insert(0 if likely else 1, Reading("/".join(owner), rev))
+    return [
+        reading
+        for reading in found
+        if names.is_repo_id(reading.name) and (reading.rev is None or names.is_rev(reading.rev))
+    ]
+
+
+class Models:
+    def __init__(self, catalog: Catalog, resolver: Resolver) -> None:
+        self._catalog = catalog
+        self._resolver = resolver
+
+    def peek(self, path: TreePath) -> Place | None:
+        """The folder, or None if only the Hub can tell."""
+        found = self._search(path)
+        return found if isinstance(found, Place) else None
+
+    async def settle(self, path: TreePath) -> Place:
+        while not isinstance(found := self._search(path), Place):
+            try:
+                if found.rev is None:
+                    await self._resolver.find_repo(found.name)
+                else:
+                    await self._resolver.resolve(found.name, found.rev)
+            except (NotFound, Denied):
+                if self._search(path) == found:
+                    raise
+        return found
+
+    def children(self, path: TreePath, trusted: bool) -> list[str]:
+        """What the host knows, each revision once. Private repos show to the trusted only."""
+        parts = [names.decode(part).lower() for part in path[1:]]
+        found = set()
+        if len(parts) < 2:
+            for revisions in self._catalog.repos.values():
+                revision = next(iter(revisions.values()))
+                repo = revision.repo.split("/")
+                matches = [part.lower() for part in repo[: len(parts)]] == parts
+                if matches and len(repo) > len(parts) and (trusted or not revision.restricted):
+                    found.add(repo[len(parts)])
+        name = "/".join(parts)
+        refs = [ref for ref in self._catalog.refs.get(name, {}).values() if not ref.fixed]
+        revs = {ref.rev: ref.revision for ref in refs}
+        for revision in self._catalog.repos.get(name, {}).values():
+            if all(ref.revision is not revision for ref in refs):
+                revs[revision.commit] = revision
+        found.update(names.encode(rev) for rev, r in revs.items() if trusted or not r.restricted)
+        return sorted(found)
+
+    def _search(self, path: TreePath) -> Place | Reading:
+        """The folder if the host knows it, or else the next reading to ask the Hub about."""
+        candidates = readings(path[1:])
+        if not candidates:
+            raise NotFound(
+                "no repo or revision can have this name", "the path is models/OWNER/NAME/REVISION"
+            )
+        unknown, errors = [], []
+        for reading in candidates:
+            try:
+                if place := self._known(path, reading):
+                    return place
+                unknown.append(reading)
+            except ModelfsError as error:
+                errors.append(error)
+        if outage := next((e for e in errors if not isinstance(e, NotFound | Denied)), None):
+            raise outage
+        if unknown:
+            return unknown[0]
+        raise next((error for error in errors if isinstance(error, NoSuchRevision)), errors[0])
+
+    def _known(self, path: TreePath, reading: Reading) -> Place | None:
+        if reading.rev is not None:
+            revision = self._resolver.known(reading.name, reading.rev)
+            return Place(path, revision, reading.name, reading.rev) if revision else None
+        if len(path) == 2 or self._resolver.known_repo(reading.name):
+            return Place(path, name=reading.name)
+        return None

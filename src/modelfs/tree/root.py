@@ -1,0 +1,92 @@
+"""The whole tree, as the filesystem and the commands see it."""
+
+from dataclasses import dataclass
+
+import trio
+
+from modelfs import names
+from modelfs.access import Access
+from modelfs.cache.catalog import Revision
+from modelfs.errors import NotFound
+from modelfs.listing import ROOT, Listing
+from modelfs.origins.hub import Hub
+from modelfs.transfer.scheduler import Scheduler
+from modelfs.tree.branches import Branches
+from modelfs.tree.failures import Failures
+from modelfs.tree.files import Files
+from modelfs.tree.models import Models
+from modelfs.tree.place import Place, TreePath
+from modelfs.tree.resolver import Resolver
+
+_TOP = ("engines", names.MODELS)
+
+
+def no_such_file() -> NotFound:
+    return NotFound("the revision has no such file", "list its folder to see what it has")
+
+
+@dataclass(frozen=True)
+class Found:
+    """Where a path ends: a place, and the components that are left below it."""
+
+    place: Place
+    rest: TreePath
+
+
+class Tree:
+    def __init__(self, hub: Hub, scheduler: Scheduler, nursery: trio.Nursery) -> None:
+        self.hub = hub
+        self.scheduler = scheduler
+        self.cache = cache = scheduler.cache
+        self.access = Access(scheduler.config.group)
+        self.failures = Failures()
+        self.resolver = resolver = Resolver(hub, cache.catalog, nursery)
+        self.branches = Branches(resolver, cache, scheduler.config, nursery)
+        self.files = Files(hub, resolver, scheduler)
+        self._models = Models(cache.catalog, resolver)
+
+    def listing(self, revision: Revision) -> Listing:
+        return self.cache.catalog.listing(revision)
+
+    def peek(self, path: TreePath) -> Place | None:
+        """The folder as it is now, with no wait. None if only its origin can tell."""
+        if len(path) > 1 and path[0] == names.MODELS:
+            return self._models.peek(path)
+        if not path or (len(path) == 1 and path[0] in _TOP):
+            return Place(path)
+        raise NotFound("the mount has no such folder", "models are in models/OWNER/NAME/REVISION")
+
+    async def lookup(self, path: TreePath) -> Place | None:
+        """As `peek`, but a branch that is due to move does so first. The wait is short."""
+        place = self.peek(path)
+        if place and place.revision:
+            await self.branches.freshen(place.name, place.rev)
+            return self.peek(path)
+        return place
+
+    async def settle(self, path: TreePath) -> Place:
+        return self.peek(path) or await self._models.settle(path)
+
+    async def walk(self, path: TreePath, *, local: bool = False) -> Found:
+        """Follow a path as the kernel would. `local`: ask no origin, and move no branch."""
+        place = Place(())
+        for depth in range(1, len(path) + 1):
+            if place.revision:
+                return Found(place, path[depth - 1 :])
+            if not local:
+                place = await self.lookup(path[:depth]) or await self.settle(path[:depth])
+            elif known := self.peek(path[:depth]):
+                place = known
+            else:
+                raise NotFound("the host knows no such model", "see modelfs ls")
+        return Found(place, ())
+
+    def children(self, place: Place, trusted: bool) -> list[str]:
+        if not place.path:
+            return list(_TOP)
+        return self._models.children(place.path, trusted) if place.path[0] == names.MODELS else []
+
+    def number(self, revision: Revision, parts: TreePath) -> int:
+        if (number := self.listing(revision).find(parts, ROOT)) is None:
+            raise no_such_file()
+        return number

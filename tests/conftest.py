@@ -1,0 +1,86 @@
+"""Fixtures for real mounts. No test can outlast its deadline, or leave a mount behind."""
+
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.hub import Hub
+from tests.support.mount import Mount
+
+DEADLINE = 120
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI skips nothing: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return (yield from pytest_runtest_makereport(None, None))
+
+
+@pytest.fixture(autouse=True)
+def mounts(request):
+    """This test's mounts. A call that hangs in one ignores signals, so they are aborted first."""
+    made = []
+    marker = request.node.get_closest_marker("deadline")
+    seconds = marker.args[0] if marker else DEADLINE
+
+    def expire():
+        for each in made:
+            each.abort()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
+
+    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"not done in {seconds} s"))
+    timer = threading.Timer(seconds, expire)
+    timer.start()
+    yield made
+    timer.cancel()
+    signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.fixture
+def hub():
+    with Hub() as running:
+        yield running
+
+
+@pytest.fixture
+def public_tmp():
+    """A folder that other users can enter, unlike tmp_path."""
+    folder = Path(tempfile.mkdtemp(prefix="modelfs-test-"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def mount(hub, public_tmp, mounts):
+    """Makes started mounts of the loopback Hub. A traceback in a log fails the test."""
+    strict = []
+
+    def make(*, endpoint=hub.url, start=True, tracebacks=False, **options):
+        root = public_tmp / str(len(mounts))
+        mounts.append(made := Mount(root, endpoint, **options))
+        if not tracebacks:
+            strict.append(made)
+        return made.start() if start else made
+
+    yield make
+    for made in mounts:
+        made.stop()
+        print(made.log())
+    assert not any("Traceback" in made.log() for made in strict)
