@@ -3,8 +3,9 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import settings
 from tests.support.hub import Hub
 from tests.support.mount import Mount
 
-DEADLINE = 120
+DEADLINE = 90
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -32,24 +33,23 @@ def pytest_make_collect_report(collector):
     return (yield from pytest_runtest_makereport(None, None))
 
 
+@pytest.fixture(scope="session")
+def watchdog(pytestconfig):
+    command = [sys.executable, "-m", "tests.support.watchdog"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, text=True, cwd=pytestconfig.rootpath
+    ) as process:
+        yield lambda *words: print(*words, file=process.stdin, flush=True)
+
+
 @pytest.fixture(autouse=True)
-def mounts(request):
-    """This test's mounts. A call that hangs in one ignores signals, so they are aborted first."""
-    made = []
+def deadline(request, watchdog):
     marker = request.node.get_closest_marker("deadline")
     seconds = marker.args[0] if marker else DEADLINE
-
-    def expire():
-        for each in made:
-            each.abort()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
-
-    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"not done in {seconds} s"))
-    timer = threading.Timer(seconds, expire)
-    timer.start()
-    yield made
-    timer.cancel()
-    signal.signal(signal.SIGALRM, previous)
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"not done in {seconds} s"))
+    watchdog("start", seconds)
+    yield
+    watchdog("done")
 
 
 @pytest.fixture
@@ -68,13 +68,14 @@ def public_tmp():
 
 
 @pytest.fixture
-def mount(hub, public_tmp, mounts):
+def mount(hub, public_tmp, watchdog):
     """Makes started mounts of the loopback Hub. A traceback in a log fails the test."""
-    strict = []
+    mounts, strict = [], []
 
     def make(*, endpoint=hub.url, start=True, tracebacks=False, **options):
         root = public_tmp / str(len(mounts))
         mounts.append(made := Mount(root, endpoint, **options))
+        watchdog("mount", made.path)
         if not tracebacks:
             strict.append(made)
         return made.start() if start else made

@@ -11,11 +11,11 @@ from modelfs.tree.files import full_path
 from modelfs.tree.root import Tree
 from modelfs.units import format_size
 
-_READ_ONLY = "the mount is read-only, so writes get EROFS; copy the folder to change it"
+_READ_ONLY = "only a write would fail (EROFS): copy the folder to change it"
 
 
 async def explain(tree: Tree, request: messages.Explain, client: Client) -> messages.Explanation:
-    path = "/".join(request.path)
+    asked = path = "/".join(request.path) or "/"
     try:
         if len(request.path) < 2:
             await tree.walk(request.path)
@@ -29,7 +29,7 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
                 await _try(tree, target, file)
                 if not isinstance(error, Denied | NoSpace | NotFound):  # those have just passed
                     raise type(error)(f"the last access failed: {error.cause}", error.remedy)
-                path = "/".join(request.path)
+                path = asked
                 break
         else:
             if missing and (target.is_file or not _in_use(tree, target)):

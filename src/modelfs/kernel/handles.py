@@ -84,10 +84,12 @@ class Handles:
                 self._unchecked[node.id] = node.source
             if node.backing:
                 self._passthrough.close(node.backing)
+            if node.file:  # the kernel releases a handle only after its last read
+                node.file.close()
         handle.reader.close()
 
     def open_reply(self, handle_id: int) -> tuple[int, int]:
-        """The flags and backing id for the kernel. Called from the relay's threads."""
+        """The flags and backing id for the kernel."""
         node = self.by_id[handle_id].node
         if node.backing:
             return wire.NOFLUSH | wire.OPEN_PASSTHROUGH, node.backing

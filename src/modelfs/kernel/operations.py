@@ -8,7 +8,7 @@ expire at once, and the wait happens in GETATTR, where each caller arrives on it
 import errno
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -43,12 +43,18 @@ class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
     def __init__(
-        self, tree: Tree, nodes: Nodes, handles: Handles, watcher: callers.Callers
+        self,
+        tree: Tree,
+        nodes: Nodes,
+        handles: Handles,
+        watcher: callers.Callers,
+        drain: Callable[[], None],
     ) -> None:
         self._tree = tree
         self._nodes = nodes
         self._handles = handles
         self._callers = watcher
+        self._drain = drain
         self._attributes = Attributes(tree.access)
         self._folders: dict[int, OpenFolder] = {}
         self._folder_ids = itertools.count(1)
@@ -226,6 +232,8 @@ class Operations(pyfuse3.Operations):
             error = as_error(exception)
             self._tree.failures.log(self._describe(node, name), error)
             raise FUSEError(error.errno) from None
+        finally:
+            self._drain()
 
     def _describe(self, node: int, name: str) -> str:
         try:

@@ -8,11 +8,12 @@ bytes never pass through the event loop.
 import errno
 import logging
 import os
+import select
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
+
+import trio
 
 from modelfs.kernel import wire
 from modelfs.kernel.nodes import inode_number
@@ -22,13 +23,14 @@ log = logging.getLogger(__name__)
 
 _THREADS = 8
 _BUFFER = 1 << 17
+_UNMOUNTED = (errno.ENODEV, errno.ECONNABORTED)
 _EDITED = {wire.LOOKUP, wire.GETATTR, wire.READDIRPLUS, wire.OPEN, wire.OPENDIR}
 # ENOSYS to the first INTERRUPT stops the rest. Python's open() asks each file if it is a terminal.
 _REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
 
 
 class Hooks(Protocol):
-    """Called from the relay's threads."""
+    """`read` and `disconnected` are called from the relay's threads."""
 
     def read(self, unique: int, pid: int, handle: int, offset: int, size: int) -> None: ...
     def open_reply(self, handle: int) -> tuple[int, int]: ...
@@ -41,7 +43,10 @@ class Relay:
     def __init__(self, device: int) -> None:
         self._device = device
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._opcodes: dict[int, int] = {}
+        self._opcodes: dict[int, int] = {wire.OUR_INIT: wire.INIT}
+        self._buffer = memoryview(bytearray(_BUFFER))
+        self._replies = select.poll()
+        self._replies.register(self._ours, select.POLLIN)
 
     def handshake(self, stack_depth: int) -> bool:
         """Answer the kernel's INIT, and say whether passthrough was agreed."""
@@ -54,22 +59,25 @@ class Relay:
         """Returns the mount point to give pyfuse3, which takes the descriptor over."""
         self._hooks = hooks
         self._ours.send(wire.libfuse_init())
-        for work in [self._carry_replies, *[self._carry_requests] * _THREADS]:
-            threading.Thread(target=self._run, args=[work], name="relay", daemon=True).start()
+        for _ in range(_THREADS):
+            threading.Thread(target=self._run, name="relay", daemon=True).start()
         return f"/dev/fd/{self._theirs.detach()}"
 
     def reply(self, unique: int, data: bytes | memoryview = b"", error: int = 0) -> None:
         self._write(OUT_HEADER.pack(OUT_HEADER.size + len(data), -error, unique), data)
 
     def _write(self, *parts: bytes | memoryview) -> None:
-        with suppress(FileNotFoundError):  # the request has been aborted
-            os.writev(self._device, parts)
-
-    def _run(self, work: Callable[[], None]) -> None:
         try:
-            work()
+            os.writev(self._device, parts)
         except OSError as error:
-            if error.errno not in (errno.ENODEV, errno.ECONNABORTED, errno.EPIPE, errno.ECONNRESET):
+            if error.errno not in (errno.ENOENT, *_UNMOUNTED):  # ENOENT: the request was aborted
+                log.error("the kernel refused a reply: %s", error.strerror)
+
+    def _run(self) -> None:
+        try:
+            self._carry_requests()
+        except OSError as error:
+            if error.errno not in _UNMOUNTED:
                 log.exception("the relay failed")
         finally:
             self._hooks.disconnected()
@@ -91,20 +99,24 @@ class Relay:
                     self._opcodes[unique] = opcode
                 self._ours.send(buffer[:length])
 
-    def _carry_replies(self) -> None:
-        buffer = memoryview(bytearray(_BUFFER))
-        self._ours.recv_into(buffer)  # to our own INIT
-        while length := self._ours.recv_into(buffer):
-            reply = buffer[:length]
+    async def carry_replies(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._ours)
+            self.drain()
+
+    def drain(self) -> None:
+        """Pass on the replies that pyfuse3 has written. Every handler calls this as it ends.
+
+        libfuse writes with the interpreter lock held, so a full socket would stop the daemon
+        for good, as when hundreds of waiters are answered in one turn of the event loop.
+        """
+        while self._replies.poll(0):
+            reply = self._buffer[: self._ours.recv_into(self._buffer)]
             _, error, unique = OUT_HEADER.unpack_from(reply)
             if (opcode := self._opcodes.pop(unique, None)) and not error:
                 self._edit(opcode, reply)
-            try:
+            if opcode != wire.INIT:
                 self._write(reply)
-            except OSError as refusal:  # the kernel gives that one caller EIO
-                if refusal.errno != errno.EINVAL:
-                    raise
-                log.error("the kernel refused a reply to opcode %s", opcode)
 
     def _edit(self, opcode: int, reply: memoryview) -> None:
         if opcode in (wire.OPEN, wire.OPENDIR):

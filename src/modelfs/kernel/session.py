@@ -36,11 +36,12 @@ class Session:
         self._nodes = Nodes(tree.cache)
         self.handles = Handles(self._nodes, self.passthrough, number)
         self.reads = Reads(relay, self.handles, callers, tree.failures, nursery)
-        operations = Operations(tree, self._nodes, self.handles, callers)
+        operations = Operations(tree, self._nodes, self.handles, callers, relay.drain)
         self.read = self.reads.serve
         self.open_reply = self.handles.open_reply
         self.opendir_flags = operations.opendir_flags
         pyfuse3.init(operations, relay.start(self), set())
+        nursery.start_soon(relay.carry_replies)
         nursery.start_soon(callers.run)
         nursery.start_soon(pyfuse3.main, 1, _MAX_TASKS)
 

@@ -15,6 +15,7 @@ U64 = struct.Struct("<Q")
 
 KEEP_CACHE, CACHE_DIR, NOFLUSH, OPEN_PASSTHROUGH = 1 << 1, 1 << 3, 1 << 5, 1 << 7
 
+OUR_INIT = 1  # the kernel numbers its requests evenly
 MAX_PAGES = 256
 MAX_BACKGROUND = 16384  # so that reads stalled on one origin leave slots for all others
 
@@ -47,7 +48,7 @@ def handshake(request: bytes, stack_depth: int) -> Handshake:
 def libfuse_init() -> bytes:
     """An INIT for libfuse: old enough that it does not try to splice on a socket."""
     body = _INIT_IN.pack(7, 13, 0, _ASYNC_READ | _READDIRPLUS, 0)
-    return IN_HEADER.pack(IN_HEADER.size + len(body), INIT, 1, 0, 0, 0, 0, 0) + body
+    return IN_HEADER.pack(IN_HEADER.size + len(body), INIT, OUR_INIT, 0, 0, 0, 0, 0) + body
 
 
 def inode_offsets(opcode: int, reply: memoryview) -> Iterator[int]:

@@ -50,7 +50,10 @@ def refusal(status: int, headers: Mapping[str, str], *, content: bool) -> Modelf
     if status == 402:
         return Denied("the account's download allowance is used up", "see its plan on the Hub")
     if status in (401, 403):
-        return Denied(f"the Hub refuses access with {answer}", SET_TOKEN)
+        return Denied(
+            f"the Hub refuses access with {answer}",
+            f"check the name, and that a mirror carries this repo; or {SET_TOKEN}",
+        )
     if status == 429:
         return Unavailable(
             "the Hub is rate limiting this host",

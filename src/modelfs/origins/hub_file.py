@@ -71,12 +71,15 @@ class HubFile:
     def locate(self) -> None:
         self._locate(stale=None)
 
-    def open(self, start: int, end: int) -> Stream:
-        if self._parked and self._parked.position <= start:
+    def open(self, start: int, end: int, seek: bool) -> Stream:
+        if seek and not self.seekable:
+            raise RangeIgnored
+        if not seek and self._parked and self._parked.position <= start:
             body, self._parked = self._parked, None
             return body
-        self.close()
-        whole = not self.seekable or end - start == self._size
+        if not seek:
+            self.close()
+        whole = not seek or end - start == self._size
         headers = {} if whole else {"Range": f"bytes={start}-{end - 1}"}
         location = (self._location or self._url) if whole else self._locate(stale=None)
         url, response = self._files.request("GET", location, headers)

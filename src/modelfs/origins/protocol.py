@@ -25,7 +25,8 @@ class Source(Protocol):
     def locate(self) -> None:
         """Find out that the file may be read, and from where."""
 
-    def open(self, start: int, end: int) -> Stream: ...
+    def open(self, start: int, end: int, seek: bool) -> Stream:
+        """`seek` is what `seekable` was when this range was planned."""
 
     def release(self, stream: Stream, healthy: bool) -> None: ...
 

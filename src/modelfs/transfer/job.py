@@ -32,6 +32,7 @@ class Job:
         self.started = self.moved = time.monotonic()
         self.aborted = False
         self._file = file
+        self._seek = source.seekable
         self._stream: Stream | None = None
 
     def abort(self) -> None:
@@ -44,7 +45,7 @@ class Job:
             return self.source.locate()
         start = self.blocks.start * BLOCK
         end = min(self.blocks.stop * BLOCK, self.blob.digest.size)
-        self._stream = stream = self.source.open(start, end)
+        self._stream = stream = self.source.open(start, end, self._seek)
         try:
             self._copy(stream, start, end, throttle, on_block)
         except Unavailable as error:

@@ -103,6 +103,8 @@ class Scheduler:
         if idle and not download.users and (done or not download.background):
             del self.downloads[download.file.digest]
             download.source.close()
+            if attempt:
+                attempt.file.close()
             self.cache.entries.tidy(download.file.digest)
 
     def _is_hopeless(self, download: Download) -> bool:
@@ -157,7 +159,11 @@ class Scheduler:
         token = trio.lowlevel.current_trio_token()
 
         def on_block(block: int) -> None:
-            token.run_sync_soon(self._guard, download, self.filler.land, download, job, block)
+            token.run_sync_soon(land, block)
+
+        def land(block: int) -> None:
+            if not self._nursery.cancel_scope.cancel_called:  # threads outlive a stopping daemon
+                self._guard(download, self.filler.land, download, job, block)
 
         try:
             await trio.to_thread.run_sync(
