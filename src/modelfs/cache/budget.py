@@ -50,9 +50,8 @@ class Budget:
         need = sum(disk_cost(d.size) - entries.protected.get(d, 0) for d in wanted)
         if all(map(self._is_whole, wanted)):
             # These add nothing to the disk, but may be the room that an open file was promised.
-            if entries.reserved + need > self._ceiling() and not all(
-                map(self._is_whole, entries.held)
-            ):
+            promised = not all(map(self._is_whole, entries.held))
+            if promised and entries.reserved + need > self._ceiling():
                 raise self._no_room(need)
         elif entries.reserved + need > self._capacity():
             raise self._no_room(need)

@@ -55,7 +55,7 @@ class Index:
             self._writer.executescript(_PRAGMAS)
             if self._writer.execute("PRAGMA user_version").fetchone()[0] == 0:
                 self._writer.executescript(_SCHEMA)
-            self._reader = sqlite3.connect(self._path)
+            self._reader = sqlite3.connect(self._path, check_same_thread=False)
         except sqlite3.Error as error:
             raise ModelfsError(f"cannot open the index {self._path}: {error}") from None
         self._thread = threading.Thread(target=self._work, name="index", daemon=True)

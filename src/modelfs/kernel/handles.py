@@ -56,7 +56,17 @@ class Handles:
         self._ids = itertools.count(int.from_bytes(os.urandom(7)))  # none of an earlier daemon's
 
     def add(self, node_id: int, reader: Reader, pid: int) -> int:
-        blob = reader.blob
+        """Takes the reader over, also when it fails."""
+        try:
+            node = self._node_for(node_id, reader.blob, pid)
+        except BaseException:
+            reader.close()
+            raise
+        node.handles += 1
+        self.by_id[handle := next(self._ids)] = Handle(node, reader, reader.file.digest.size)
+        return handle
+
+    def _node_for(self, node_id: int, blob: Blob | None, pid: int) -> OpenNode:
         whole = blob if blob and blob.verified else None
         # The kernel retries an open once, and cannot look /proc/self/fd/N up again.
         is_retry = pid in self._sent_away
@@ -70,9 +80,7 @@ class Handles:
             raise Stale
         elif node.spoiled:
             raise _spoiled()
-        node.handles += 1
-        self.by_id[handle := next(self._ids)] = Handle(node, reader, reader.file.digest.size)
-        return handle
+        return node
 
     def remove(self, handle_id: int) -> None:
         handle = self.by_id.pop(handle_id)

@@ -127,11 +127,7 @@ class Operations(pyfuse3.Operations):
             assert anchor.revision
             path = self._tree.listing(anchor.revision).items[item].path
             reader = await self._open(anchor.revision, path, ctx.pid)
-            try:
-                return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid)))
-            except BaseException:
-                reader.close()
-                raise
+            return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid)))
 
     async def release(self, fh: FileHandleT) -> None:
         if handle := self._handles.by_id.get(fh):

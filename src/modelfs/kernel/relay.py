@@ -1,8 +1,8 @@
 """Carries messages between the kernel and pyfuse3, adding what pyfuse3 cannot say.
 
 pyfuse3 gets one end of a socket pair for its device. The relay completes its replies to OPEN and
-OPENDIR, takes the variant out of `st_ino`, and answers READ itself, in threads, so that bulk
-bytes never pass through the event loop.
+OPENDIR and takes the variant out of `st_ino`. Its threads answer READ themselves, so that bulk
+bytes never pass through the event loop, and likewise OPEN and RELEASE of cached files.
 """
 
 import errno
@@ -15,8 +15,9 @@ from typing import Protocol
 
 import trio
 
+from modelfs.errors import as_error
 from modelfs.kernel import wire
-from modelfs.kernel.nodes import inode_number
+from modelfs.kernel.nodes import Stale, inode_number
 from modelfs.kernel.wire import IN_HEADER, OPEN_OUT, OUT_HEADER, U64
 
 log = logging.getLogger(__name__)
@@ -30,13 +31,16 @@ _REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
 
 
 class Hooks(Protocol):
-    """`read` and `disconnected` are called from the relay's threads."""
-
+    # Called from the relay's threads:
+    def open(self, node: int, uid: int, gid: int, pid: int) -> tuple[int, int, int] | None: ...
+    def release(self, handle: int) -> bool: ...
+    def disconnected(self) -> None: ...
     def read(self, unique: int, pid: int, handle: int, offset: int, size: int) -> None: ...
+
+    # Called from the event loop:
     def open_reply(self, handle: int) -> tuple[int, int]: ...
     def opendir_flags(self, handle: int) -> int: ...
     def has_variants(self) -> bool: ...
-    def disconnected(self) -> None: ...
 
 
 class Relay:
@@ -83,21 +87,32 @@ class Relay:
             self._hooks.disconnected()
 
     def _carry_requests(self) -> None:
-        buffer = memoryview(bytearray(_BUFFER))
+        buffer, hooks = memoryview(bytearray(_BUFFER)), self._hooks
         while True:
             try:
                 length = os.readv(self._device, [buffer])
             except FileNotFoundError:  # the request was withdrawn
                 continue
-            _, opcode, unique, _, _, _, pid, _ = IN_HEADER.unpack_from(buffer)
-            if opcode == wire.READ:
-                self._hooks.read(unique, pid, *wire.READ_IN.unpack_from(buffer, IN_HEADER.size))
-            elif opcode in _REFUSED:
-                self.reply(unique, error=_REFUSED[opcode])
-            else:
-                if opcode in _EDITED:
-                    self._opcodes[unique] = opcode
-                self._ours.send(buffer[:length])
+            _, opcode, unique, node, uid, gid, pid, _ = IN_HEADER.unpack_from(buffer)
+            try:
+                if opcode == wire.READ:
+                    hooks.read(unique, pid, *wire.READ_IN.unpack_from(buffer, IN_HEADER.size))
+                elif opcode == wire.OPEN and (opened := hooks.open(node, uid, gid, pid)):
+                    self.reply(unique, OPEN_OUT.pack(*opened))
+                elif opcode == wire.RELEASE and hooks.release(
+                    *U64.unpack_from(buffer, IN_HEADER.size)
+                ):
+                    self.reply(unique)
+                elif opcode in _REFUSED:
+                    self.reply(unique, error=_REFUSED[opcode])
+                else:
+                    if opcode in _EDITED:
+                        self._opcodes[unique] = opcode
+                    self._ours.send(buffer[:length])
+            except Stale:
+                self.reply(unique, error=errno.ESTALE)
+            except Exception as error:
+                self.reply(unique, error=as_error(error).errno)
 
     async def carry_replies(self) -> None:
         while True:

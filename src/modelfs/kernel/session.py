@@ -16,6 +16,7 @@ from modelfs.kernel.operations import Operations
 from modelfs.kernel.passthrough import Passthrough
 from modelfs.kernel.reads import Reads
 from modelfs.kernel.relay import Relay
+from modelfs.kernel.shortcut import Shortcut
 from modelfs.tree.root import Tree
 
 _MAX_TASKS = 100_000  # each waiting caller holds one, and pyfuse3's default is 99
@@ -37,6 +38,8 @@ class Session:
         self.handles = Handles(self._nodes, self.passthrough, number)
         self.reads = Reads(relay, self.handles, callers, tree.failures, nursery)
         operations = Operations(tree, self._nodes, self.handles, callers, relay.drain)
+        shortcut = Shortcut(tree, self._nodes, self.handles)
+        self.open, self.release = shortcut.open, shortcut.release
         self.read = self.reads.serve
         self.open_reply = self.handles.open_reply
         self.opendir_flags = operations.opendir_flags

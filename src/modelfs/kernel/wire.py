@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-LOOKUP, FORGET, GETATTR, OPEN, READ = 1, 2, 3, 14, 15
+LOOKUP, GETATTR, OPEN, READ, RELEASE = 1, 3, 14, 15, 18
 INIT, OPENDIR, INTERRUPT, IOCTL, READDIRPLUS = 26, 27, 36, 39, 44
 
 IN_HEADER = struct.Struct("<IIQQIIII")  # length, opcode, unique, node, uid, gid, pid, padding

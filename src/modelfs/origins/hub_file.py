@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 from importlib.metadata import version
 from urllib.parse import quote, urlsplit
 
@@ -13,8 +12,10 @@ from modelfs.origins.http import CHECK_NETWORK, REDIRECTS, Body, Http, dispose
 from modelfs.origins.hub_answers import refusal, retry_after
 from modelfs.origins.hub_gate import Gate
 from modelfs.origins.protocol import RangeIgnored, Stream
+from modelfs.recent import Recent
 
 _REMEMBER_DENIAL = 10  # seconds
+_REMEMBER_LOCATION = 60
 _STALE_SIGNATURE = (400, 401, 403, 404, 410)
 
 
@@ -25,7 +26,8 @@ class HubFiles:
         self.gate = gate
         self._http = http
         self._agent = f"modelfs/{version('modelfs')}"
-        self._denied: dict[str, tuple[float, object, Denied]] = {}
+        self._denied = Recent[str, tuple[object, Denied]]()
+        self.locations = Recent[str, str]()  # loaders open a file several times
 
     def source(self, repo: str, commit: str, path: str, size: int) -> "HubFile":
         return HubFile(self, f"{self.gate.endpoint}/{repo}/resolve/{commit}/{quote(path)}", size)
@@ -36,8 +38,8 @@ class HubFiles:
         """HEAD stops at the first URL off the Hub. Any refusal by the Hub itself is raised."""
         credentials = self.gate.credentials()
         denied = self._denied.get(url)
-        if denied and denied[0] > time.monotonic() and denied[1] == credentials:
-            raise Denied(denied[2].cause, denied[2].remedy)
+        if denied and denied[0] == credentials:
+            raise Denied(denied[1].cause, denied[1].remedy)
         last, response = self._http.request(
             method,
             url,
@@ -52,9 +54,7 @@ class HubFiles:
         dispose(response)
         error = refusal(response.status, response.headers, content=True)
         if isinstance(error, Denied):
-            now = time.monotonic()
-            self._denied = {key: old for key, old in self._denied.copy().items() if old[0] > now}
-            self._denied[url] = now + _REMEMBER_DENIAL, credentials, error
+            self._denied.put(url, (credentials, error), _REMEMBER_DENIAL)
         raise self.gate.note("resolvers", error)
 
 
@@ -64,12 +64,12 @@ class HubFile:
         self._files = files
         self._url = url
         self._size = size
-        self._location: str | None = None
+        self._location = files.locations.get(url)
         self._locating = threading.Lock()
         self._parked: Body | None = None  # the one stream of a source that cannot seek
 
-    def locate(self) -> None:
-        self._locate(stale=None)
+    def locate(self, *, afresh: bool = False) -> None:
+        self._locate(stale=self._location if afresh else None)
 
     def open(self, start: int, end: int, seek: bool) -> Stream:
         if seek and not self.seekable:
@@ -115,6 +115,7 @@ class HubFile:
                 if response.status != 200 and response.status not in REDIRECTS:
                     raise _storage_error(url, response)
                 self._location = url
+                self._files.locations.put(self._url, url, _REMEMBER_LOCATION)
             return self._location
 
     def _position(

@@ -22,8 +22,8 @@ class Source(Protocol):
 
     seekable: bool  # if not, it must be read by one stream at a time
 
-    def locate(self) -> None:
-        """Find out that the file may be read, and from where."""
+    def locate(self, *, afresh: bool = False) -> None:
+        """Find out that the file may be read, and from where, unless that was done just now."""
 
     def open(self, start: int, end: int, seek: bool) -> Stream:
         """`seek` is what `seekable` was when this range was planned."""

@@ -56,6 +56,7 @@ class Download:
         self.jobs: set[Job] = set()
         self.users = 0  # open files and prefetches
         self.background = False  # fill it even with no user
+        self.header = False  # fetch its first block even with no user
         self.blocks_read: set[int] = set()
         self.last_read = 0
         self.loading = False  # its readers want more than a header
@@ -75,6 +76,10 @@ class Download:
     @property
     def filling(self) -> bool:
         return self.background or Need.WHOLE in self.waiting or Need.SAVED in self.waiting
+
+    @property
+    def lacks_header(self) -> bool:
+        return self.header and not (self.attempt and 0 not in self.attempt.taken[:1])
 
     @property
     def free(self) -> int:
@@ -128,6 +133,8 @@ class Download:
 
     def _ahead_block(self) -> int | None:
         attempt = self.attempt
+        if self.lacks_header and not self.background:
+            return 0
         if not (attempt and self.users and self.source.seekable) or self.filling:
             return None
         if attempt.requested >= plan.look_ahead(len(self.blocks_read)):

@@ -13,7 +13,7 @@ from modelfs.digest import Digest
 from modelfs.errors import Unavailable, as_error
 from modelfs.origins.protocol import RangeIgnored
 from modelfs.transfer import plan
-from modelfs.transfer.download import Download, Rank, RemoteFile
+from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
 from modelfs.transfer.filler import Filler
 from modelfs.transfer.job import Job
 from modelfs.transfer.throttle import Throttle
@@ -50,18 +50,21 @@ class Scheduler:
         self.poke()
         return download
 
-    def anticipate(self, files: Iterable[RemoteFile]) -> None:
-        """Fetch files that nobody has opened yet, with what is left of the link and the limit."""
+    def anticipate(self, files: Iterable[RemoteFile], *, whole: bool = True) -> None:
+        """Fetch files that nobody has opened yet, or their first blocks, with what is left of
+        the link and the limit."""
         for file in files:
             blob = self.cache.store.blobs.get(file.digest)
             if not (blob and blob.verified) and len(self.downloads) < MAX_BACKGROUND:
-                self.download(file).background = True
+                download = self.download(file)
+                download.background |= whole or file.digest.size <= SMALL
+                download.header = True
 
     def cancel(self, entry: str) -> None:
         """Stop what is being fetched for this entry with nobody waiting for it."""
         for download in self.downloads.values():
             if download.file.entry == entry and not download.users:
-                download.background = False
+                download.background = download.header = False
 
     def poke(self) -> None:
         self._news.set()
@@ -93,14 +96,18 @@ class Scheduler:
             if evicted or not download.file.digest.size:
                 self.filler.begin(download)
         elif evicted or self._is_hopeless(download):
-            download.background = False
+            download.background = download.header = False
         if download.jobs or not attempt:
             idle = not download.jobs
         else:
             self.filler.advance(download, save=True)
             idle = not (attempt.hashing or attempt.saving)
         done = attempt is not None and attempt.blob.published
-        if idle and not download.users and (done or not download.background):
+        if (
+            idle
+            and not download.users
+            and (done or not (download.background or download.lacks_header))
+        ):
             del self.downloads[download.file.digest]
             download.source.close()
             if attempt:

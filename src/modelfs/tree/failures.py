@@ -4,7 +4,7 @@ import errno
 import logging
 
 from modelfs.errors import ModelfsError, NotFound
-from modelfs.tree.recent import Recent
+from modelfs.recent import Recent
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,14 @@ from modelfs.listing import Item
 from modelfs.names import MODELS
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
-from modelfs.transfer.download import SMALL, RemoteFile
+from modelfs.recent import Recent
+from modelfs.transfer.download import RemoteFile
 from modelfs.transfer.reader import Reader
-from modelfs.transfer.scheduler import Scheduler
+from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
 from modelfs.tree.resolver import Resolver
+
+_SHARDS_AHEAD = 4  # for each one opened
+_ONE_LOAD = 30  # seconds between two opens
 
 
 def full_path(revision: Revision, file: str = "") -> str:
@@ -28,6 +32,7 @@ class Files:
         self._resolver = resolver
         self._scheduler = scheduler
         self._cache = scheduler.cache
+        self._opened = Recent[str, set[str]](64)
 
     async def remote(self, revision: Revision, path: str) -> RemoteFile:
         if self._item(revision, path).digest is None:
@@ -47,12 +52,23 @@ class Files:
             for file in files
         ]
 
+    def open_cached(self, revision: Revision, item: int, pid: int) -> Reader | None:
+        """A reader if the file is complete. It touches nothing of trio's."""
+        file = self._remote(revision, self._cache.catalog.listing(revision).items[item])
+        blob = self._cache.store.blobs.get(file.digest) if file else None
+        if not (file and blob and blob.published):
+            return None
+        [reader] = self.hold(revision, [file], pid)
+        if not blob.discarded:
+            return reader
+        reader.close()
+        return None
+
     async def open(self, revision: Revision, path: str, pid: int) -> Reader:
         file = await self.remote(revision, path)
         [reader] = self.hold(revision, [file], pid)
         try:
-            if file.digest.size <= SMALL and not reader.blob:
-                self._anticipate_small_shards(revision, file)
+            self._anticipate_shards(revision, file)
             await reader.open()
         except BaseException:
             reader.close()
@@ -61,20 +77,34 @@ class Files:
 
     async def probe(self, file: RemoteFile) -> None:
         """Ask the origin whether it would serve the file now."""
-        await trio.to_thread.run_sync(file.source().locate, abandon_on_cancel=True)
+        await trio.to_thread.run_sync(
+            partial(file.source().locate, afresh=True), abandon_on_cancel=True
+        )
 
-    def _anticipate_small_shards(self, revision: Revision, file: RemoteFile) -> None:
-        """Small files arrive whole, so no read tells a load from a look. A second open does."""
-        if file.digest not in self._scheduler.downloads:
-            siblings = self._siblings(revision, file)
-            opened = self._cache.entries.by_key[revision.key].files
-            if any(other.digest in opened for other in siblings if other.digest != file.digest):
-                self._scheduler.anticipate(s for s in siblings if s.digest.size <= SMALL)
+    def _anticipate_shards(self, revision: Revision, file: RemoteFile) -> None:
+        """Loaders open every shard, one after another, before they read any. So once a second
+        file of a set is opened, its index included, start on the next few headers."""
+        opened = self._opened.get(revision.key) or set()
+        self._opened.put(revision.key, opened, _ONE_LOAD)
+        path = file.path.removeprefix(f"{full_path(revision)}/")
+        if path in opened:
+            return
+        opened.add(path)
+        siblings = self._sibling_paths(revision, file)
+        earlier = sum(other in opened for other in siblings)
+        earlier += any(other.endswith(".index.json") for other in opened) if siblings else 0
+        ahead = [other for other in siblings if other not in opened][: _SHARDS_AHEAD * earlier]
+        self._scheduler.anticipate(self._remotes(revision, ahead), whole=False)
 
     def _siblings(self, revision: Revision, file: RemoteFile) -> list[RemoteFile]:
-        path = file.path.removeprefix(f"{full_path(revision)}/")
+        return self._remotes(revision, self._sibling_paths(revision, file)[:MAX_BACKGROUND])
+
+    def _sibling_paths(self, revision: Revision, file: RemoteFile) -> list[str]:
         paths = (item.path for item in self._cache.catalog.listing(revision).files)
-        items = (self._item(revision, other) for other in selection.siblings(path, paths))
+        return selection.siblings(file.path.removeprefix(f"{full_path(revision)}/"), paths)
+
+    def _remotes(self, revision: Revision, paths: list[str]) -> list[RemoteFile]:
+        items = (self._item(revision, path) for path in paths)
         return [remote for item in items if (remote := self._remote(revision, item))]
 
     def _item(self, revision: Revision, path: str) -> Item:

@@ -1,5 +1,6 @@
 """A small memory that forgets by age and by count."""
 
+import threading
 import time
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -11,13 +12,15 @@ V = TypeVar("V")
 class Recent(Generic[K, V]):
     def __init__(self, most: int = 4096) -> None:
         self._most = most
+        self._putting = threading.Lock()  # threads may put and get
         self._values: dict[K, tuple[float, V]] = {}
 
     def put(self, key: K, value: V, seconds: float) -> None:
-        self._values.pop(key, None)
-        self._values[key] = time.monotonic() + seconds, value
-        if len(self._values) > self._most:
-            del self._values[next(iter(self._values))]
+        with self._putting:
+            self._values.pop(key, None)
+            self._values[key] = time.monotonic() + seconds, value
+            if len(self._values) > self._most:
+                del self._values[next(iter(self._values))]
 
     def get(self, key: K) -> V | None:
         found = self._values.get(key)
