@@ -1,24 +1,17 @@
 """Served reads: of incomplete files, and of all files where there is no passthrough."""
 
 import errno
-import mmap
 import os
-import threading
 from io import FileIO
 
 import trio
 
 from modelfs.errors import ModelfsError, as_error
-from modelfs.kernel import wire
 from modelfs.kernel.callers import Callers
 from modelfs.kernel.handles import Handle, Handles
 from modelfs.kernel.relay import Relay
+from modelfs.scratch import scratch
 from modelfs.tree.failures import Failures
-
-
-class _Buffer(threading.local):
-    def __init__(self) -> None:
-        self.view = memoryview(mmap.mmap(-1, wire.MAX_PAGES * mmap.PAGESIZE, mmap.MAP_PRIVATE))
 
 
 class Reads:
@@ -38,7 +31,6 @@ class Reads:
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
         self._threads = trio.CapacityLimiter(4)
-        self._buffer = _Buffer()
 
     def serve(self, unique: int, pid: int, handle_id: int, offset: int, size: int) -> None:
         """Called from the relay's threads, which never wait for the network."""
@@ -76,7 +68,7 @@ class Reads:
             self._fail(unique, handle, error)
 
     def _send(self, unique: int, file: FileIO, offset: int, size: int) -> None:
-        data = self._buffer.view[:size]
+        data = scratch()[:size]
         if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
             raise ModelfsError("somebody cut the file in the cache short", "open it again")
         self._relay.reply(unique, data)

@@ -1,8 +1,11 @@
 """The few FUSE messages that the relay reads or writes itself (linux/fuse.h, 7.40)."""
 
+import mmap
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from modelfs.units import MIB
 
 LOOKUP, GETATTR, OPEN, READ, RELEASE = 1, 3, 14, 15, 18
 INIT, OPENDIR, INTERRUPT, IOCTL, READDIRPLUS = 26, 27, 36, 39, 44
@@ -16,7 +19,7 @@ U64 = struct.Struct("<Q")
 KEEP_CACHE, CACHE_DIR, NOFLUSH, OPEN_PASSTHROUGH = 1 << 1, 1 << 3, 1 << 5, 1 << 7
 
 OUR_INIT = 1  # the kernel numbers its requests evenly
-MAX_PAGES = 256
+MAX_PAGES = MIB // mmap.PAGESIZE  # of one read
 MAX_BACKGROUND = 16384  # so that reads stalled on one origin leave slots for all others
 
 _INIT_IN = struct.Struct("<IIIII")

@@ -58,13 +58,17 @@ class Body:
         self.position = position
         self._url = url
         self._response = response
+        # urllib3 allocates and copies for each read. Unless it must decode, read below it.
+        self._readinto = (
+            response if "Content-Encoding" in response.headers else _raw(response)
+        ).readinto
 
-    def read(self, size: int) -> bytes:
+    def readinto(self, buffer: memoryview) -> int:
         with _talking_to(self._url):
-            if not (data := self._response.read(size)):
+            if not (size := self._readinto(buffer)):
                 raise ConnectionError(0, "the answer ended early")
-        self.position += len(data)
-        return data
+        self.position += size
+        return size
 
     def abort(self) -> None:
         with suppress(OSError, ValueError, RuntimeError):  # it has ended by itself
@@ -76,10 +80,18 @@ class Body:
 
 def dispose(response: urllib3.BaseHTTPResponse) -> None:
     """Keep the connection if what is left of the answer is short, and drop it otherwise."""
-    if response.length_remaining is not None and response.length_remaining <= 4096:
-        response.drain_conn()
-    response.close()
+    raw = _raw(response)
+    with suppress(http.client.HTTPException, OSError):
+        if raw.length is not None and raw.length <= 4096:
+            raw.read()
+    if not raw.isclosed() or raw.length:
+        response.close()
     response.release_conn()
+
+
+def _raw(response: urllib3.BaseHTTPResponse) -> http.client.HTTPResponse:
+    assert isinstance(response, urllib3.HTTPResponse) and response._original_response
+    return response._original_response
 
 
 class Http:

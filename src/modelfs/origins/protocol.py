@@ -10,11 +10,11 @@ class RangeIgnored(Exception):
 class Stream(Protocol):
     position: int  # of the next byte in the file; before the one asked for if the source can't seek
 
-    def read(self, size: int) -> bytes:
-        """At least one byte and at most `size`."""
+    def readinto(self, buffer: memoryview) -> int:
+        """At least one byte."""
 
     def abort(self) -> None:
-        """Make a blocked `read` fail. Called from another thread."""
+        """Make a blocked read fail. Called from another thread."""
 
 
 class Source(Protocol):

@@ -6,6 +6,7 @@ import trio
 
 from modelfs.cache.blob import BLOCK, Blob
 from modelfs.errors import ModelfsError
+from modelfs.scratch import scratch
 
 _STEP = 32 * BLOCK
 _hashing = trio.CapacityLimiter(os.cpu_count() or 1)
@@ -42,7 +43,7 @@ class Attempt:
         return self._hasher.hexdigest() == self.blob.digest.hex
 
     def _hash(self, end: int) -> None:
-        buffer = memoryview(bytearray(min(BLOCK, end - self.hashed)))
+        buffer = scratch()
         while self.hashed < end:
             size = os.preadv(self.file.fileno(), [buffer[: end - self.hashed]], self.hashed)
             if not size:

@@ -8,6 +8,7 @@ from io import FileIO
 from modelfs.cache.blob import BLOCK, Blob
 from modelfs.errors import Unavailable
 from modelfs.origins.protocol import Source, Stream
+from modelfs.scratch import scratch
 from modelfs.transfer.throttle import Throttle
 from modelfs.units import KIB
 
@@ -62,16 +63,16 @@ class Job:
         throttle: Throttle,
         on_block: Callable[[int], None],
     ) -> None:
-        piece = _SHORTEST_READ
+        piece, buffer = _SHORTEST_READ, scratch()
         while (offset := stream.position) < end:
-            size = min(piece, end - offset, BLOCK - offset % BLOCK)
+            size = min(piece, len(buffer), end - offset, BLOCK - offset % BLOCK)
             began, delay = time.monotonic(), throttle.delay(size)
             self.moved = began + delay
             if delay:
                 time.sleep(delay)
             if self.aborted:
                 raise stalled()
-            data = stream.read(size)
+            data = buffer[: stream.readinto(buffer[:size])]
             rate = len(data) / max(time.monotonic() - began, 1e-6)
             piece = max(_SHORTEST_READ, min(8 * piece, BLOCK, int(rate * _READ_SECONDS) & -4096))
             if offset < start:  # a source that cannot seek is catching up
