@@ -31,6 +31,7 @@ class Budget:
         self._store = store
         self._entries = entries
         self._promised = 0
+        self._last_ceiling = 0  # spares each warm open the measuring
         disk_size, _ = store.disk()
         self._min_free = min(5 * GB, disk_size // 20) if min_free is None else min_free
         self.limit = limit or min(DEFAULT_LIMIT, max(0, disk_size - self._min_free))
@@ -50,8 +51,8 @@ class Budget:
         need = sum(disk_cost(d.size) - entries.protected.get(d, 0) for d in wanted)
         if all(map(self._is_whole, wanted)):
             # These add nothing to the disk, but may be the room that an open file was promised.
-            promised = not all(map(self._is_whole, entries.held))
-            if promised and entries.reserved + need > self._ceiling():
+            tight = entries.reserved + need > self._last_ceiling
+            if tight and not all(map(self._is_whole, entries.held)):
                 raise self._no_room(need)
         elif entries.reserved + need > self._capacity():
             raise self._no_room(need)
@@ -78,7 +79,8 @@ class Budget:
 
     def _ceiling(self) -> int:
         """Bytes of content that the limit allows."""
-        return self.limit - self._store.overhead() - self._promised - SLACK
+        self._last_ceiling = self.limit - self._store.overhead() - self._promised - SLACK
+        return self._last_ceiling
 
     def _capacity(self) -> int:
         """Bytes of content that both the limit and the disk allow."""

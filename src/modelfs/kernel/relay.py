@@ -48,7 +48,8 @@ class Relay:
         self._device = device
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._opcodes: dict[int, int] = {wire.OUR_INIT: wire.INIT}
-        self._buffer = memoryview(bytearray(_BUFFER))
+        self._request, self._reply = memoryview(bytearray(_BUFFER)), memoryview(bytearray(_BUFFER))
+        self._listening = threading.Lock()
         self._replies = select.poll()
         self._replies.register(self._ours, select.POLLIN)
 
@@ -87,32 +88,40 @@ class Relay:
             self._hooks.disconnected()
 
     def _carry_requests(self) -> None:
-        buffer, hooks = memoryview(bytearray(_BUFFER)), self._hooks
+        """One thread at a time listens, and so stays warm. It hands over only to serve a read."""
         while True:
-            try:
-                length = os.readv(self._device, [buffer])
-            except FileNotFoundError:  # the request was withdrawn
-                continue
-            _, opcode, unique, node, uid, gid, pid, _ = IN_HEADER.unpack_from(buffer)
-            try:
-                if opcode == wire.READ:
-                    hooks.read(unique, pid, *wire.READ_IN.unpack_from(buffer, IN_HEADER.size))
-                elif opcode == wire.OPEN and (opened := hooks.open(node, uid, gid, pid)):
-                    self.reply(unique, OPEN_OUT.pack(*opened))
-                elif opcode == wire.RELEASE and hooks.release(
-                    *U64.unpack_from(buffer, IN_HEADER.size)
-                ):
-                    self.reply(unique)
-                elif opcode in _REFUSED:
-                    self.reply(unique, error=_REFUSED[opcode])
-                else:
-                    if opcode in _EDITED:
-                        self._opcodes[unique] = opcode
-                    self._ours.send(buffer[:length])
-            except Stale:
-                self.reply(unique, error=errno.ESTALE)
-            except Exception as error:
-                self.reply(unique, error=as_error(error).errno)
+            with self._listening:
+                while not (read := self._take_request()):
+                    pass
+            self._hooks.read(*read)
+
+    def _take_request(self) -> tuple[int, int, int, int, int] | None:
+        """Deal with the kernel's next request, unless it is a read: then return that."""
+        request, hooks = self._request, self._hooks
+        try:
+            length = os.readv(self._device, [request])
+        except FileNotFoundError:  # it was withdrawn
+            return None
+        _, opcode, unique, node, uid, gid, pid, _ = IN_HEADER.unpack_from(request)
+        handle, offset, size = wire.READ_IN.unpack_from(request, IN_HEADER.size)
+        try:
+            if opcode == wire.READ:
+                return unique, pid, handle, offset, size
+            if opcode == wire.OPEN and (opened := hooks.open(node, uid, gid, pid)):
+                self.reply(unique, OPEN_OUT.pack(*opened))
+            elif opcode == wire.RELEASE and hooks.release(handle):
+                self.reply(unique)
+            elif opcode in _REFUSED:
+                self.reply(unique, error=_REFUSED[opcode])
+            else:
+                if opcode in _EDITED:
+                    self._opcodes[unique] = opcode
+                self._ours.send(request[:length])
+        except Stale:
+            self.reply(unique, error=errno.ESTALE)
+        except Exception as error:
+            self.reply(unique, error=as_error(error).errno)
+        return None
 
     async def carry_replies(self) -> None:
         while True:
@@ -126,7 +135,7 @@ class Relay:
         for good, as when hundreds of waiters are answered in one turn of the event loop.
         """
         while self._replies.poll(0):
-            reply = self._buffer[: self._ours.recv_into(self._buffer)]
+            reply = self._reply[: self._ours.recv_into(self._reply)]
             _, error, unique = OUT_HEADER.unpack_from(reply)
             if (opcode := self._opcodes.pop(unique, None)) and not error:
                 self._edit(opcode, reply)

@@ -8,7 +8,7 @@ REAL_READING = 12  # distinct blocks read before a file counts as being loaded
 def range_size(remaining: int, connections: int) -> int:
     """Blocks a request. Ranges shrink as the work runs out, so all connections end together."""
     size = MAX_RANGE
-    while size > MIN_RANGE and size * connections > remaining:
+    while size > MIN_RANGE and size * connections > 2 * remaining:
         size //= 2
     return size
 
