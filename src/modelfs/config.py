@@ -1,19 +1,18 @@
 """The daemon's settings. Flags beat the environment, which beats the file."""
 
-import difflib
 import os
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from modelfs.errors import BadInput
+from modelfs.recipes import Recipe, from_tables
+from modelfs.recipes.values import at, hint, switch, whole_number, within
 from modelfs.units import MIB, parse_duration, parse_size
 
 SYSTEM_FILE = Path("/etc/modelfs/config.toml")
-
-N = TypeVar("N", int, float)
 
 
 def _default_cache_dir() -> Path:
@@ -35,35 +34,17 @@ class Config:
     verify_first: bool = False
     passthrough: bool = True
     group: str = "modelfs"
-
-
-def _within(parse: Callable[[str], N], least: str, most: str) -> Callable[[str], N]:
-    def checked(text: str) -> N:
-        if not parse(least) <= (value := parse(text)) <= parse(most):
-            raise BadInput(f"{text!r} is out of range", f"use {least} to {most}")
-        return value
-
-    return checked
-
-
-def _count(text: str) -> int:
-    try:
-        return int(text)
-    except ValueError:
-        raise BadInput(f"{text!r} is not a whole number") from None
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise BadInput(f"{text!r} is neither true nor false")
-    return text.lower() in ("1", "true", "yes", "on")
+    builds: int = 1  # at a time
+    max_engines: int = 0  # 0: no cap
+    build_backoff: float = 60
+    recipes: Mapping[str, Recipe] = field(default_factory=lambda: from_tables({}))
 
 
 def _rate(text: str) -> int:
     size = text.removesuffix("/s")
     if size.endswith("b") and not size.islower():
         raise BadInput(f"{text!r} could mean bits or bytes", "write bytes a second, like 100MB/s")
-    return parse_size(size) and _within(parse_size, "100kB", "1TB")(size)
+    return parse_size(size) and within(parse_size, "100kB", "1TB")(size)
 
 
 def _folder(text: str) -> Path:
@@ -72,21 +53,24 @@ def _folder(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-_timeout = _within(parse_duration, "0.1s", "1d")
+_timeout = within(parse_duration, "0.1s", "1d")
 _PARSERS: dict[str, Callable[[str], object]] = {
     "cache_dir": _folder,
-    "limit": _within(parse_size, "4MiB", "1000PB"),
+    "limit": within(parse_size, "4MiB", "1000PB"),
     "min_free": parse_size,
     "branch_ttl": parse_duration,
     "branch_hold": parse_duration,
     "open_timeout": _timeout,
     "read_timeout": _timeout,
     "stall_timeout": _timeout,
-    "connections": _within(_count, "1", "256"),
+    "connections": within(whole_number, "1", "256"),
     "bandwidth": _rate,
-    "verify_first": _switch,
-    "passthrough": _switch,
+    "verify_first": switch,
+    "passthrough": switch,
     "group": str,
+    "builds": within(whole_number, "1", "256"),
+    "max_engines": within(whole_number, "0", "1000000"),
+    "build_backoff": parse_duration,
 }
 
 
@@ -97,31 +81,30 @@ def load(file: Path | None, flags: Mapping[str, str | None]) -> Config:
     if file is None and os.path.exists(SYSTEM_FILE):
         file = SYSTEM_FILE
 
+    values: dict[str, Any] = {}
     given: list[tuple[str, str, object]] = []
     if unit_cache := os.environ.get("CACHE_DIRECTORY"):
         given.append(("CACHE_DIRECTORY", "cache_dir", unit_cache))
     if file:
-        given += [(f"{file}: {key}", key, value) for key, value in _read(file).items()]
+        settings = _read(file)
+        with at(str(file)):
+            values["recipes"] = from_tables(settings.pop("recipes", {}))
+        given += [(f"{file}: {key}", key, value) for key, value in settings.items()]
     for key in _PARSERS:
         if value := os.environ.get(variable := f"MODELFS_{key.upper()}"):
             given.append((variable, key, value))
         if (value := flags.get(key)) is not None:
             given.append((f"--{key.replace('_', '-')}", key, value))
 
-    values: dict[str, Any] = {}
     for place, key, raw in given:
-        try:
+        with at(place):
             values[key] = _parse(key, raw)
-        except BadInput as error:
-            raise BadInput(f"{place}: {error.cause}", error.remedy) from None
     return Config(**values)
 
 
 def _parse(key: str, raw: object) -> object:
     if key not in _PARSERS:
-        close = difflib.get_close_matches(key.lower(), _PARSERS, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
-        raise BadInput("no such setting", hint)
+        raise BadInput("no such setting", hint(key, [*_PARSERS, "recipes"], "settings"))
     if not isinstance(raw, str | int | float):
         raise BadInput(f"expected one value, not a {type(raw).__name__}")
     return _PARSERS[key](str(raw).strip())
