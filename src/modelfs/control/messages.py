@@ -70,7 +70,42 @@ class Refresh(Tagged):
     path: tuple[str, ...]
 
 
-Request = GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh
+class AddEngine(Tagged):
+    """Answered by `Engine`. Builds nothing."""
+
+    recipe: str
+    path: tuple[str, ...]  # the model
+    options: dict[str, str]
+
+
+class BuildEngine(Tagged):
+    """Answered by `Engine` once it is built."""
+
+    path: tuple[str, ...]
+    force: bool = False
+
+
+class ListEngines(Tagged):
+    """Answered by `list[Engine]`."""
+
+
+class EngineLog(Tagged):
+    """Answered by `Log`. To follow it, ask again from its `end` for as long as it is `active`."""
+
+    path: tuple[str, ...]
+    start: int = 0
+
+
+class ForgetEngine(Tagged):
+    """Answered by `Removed`."""
+
+    path: tuple[str, ...]
+
+
+Request = (
+    GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh
+    | AddEngine | BuildEngine | ListEngines | EngineLog | ForgetEngine
+)  # fmt: skip
 
 
 class Progress(Tagged):
@@ -159,7 +194,6 @@ class Fetched(Tagged):
     commit: str
     files: list[FetchedFile]
     pinned: bool
-    warnings: list[str]
 
 
 class Option(Struct):
@@ -191,3 +225,27 @@ class Refreshed(Struct):
     old: str | None
     new: str
     old_pinned: bool
+
+
+class Engine(Struct):
+    hash: str
+    path: str  # below the mount
+    recipe: str
+    repo: str
+    commit: str
+    options: dict[str, str | int | float | bool]
+    builder: str  # its version
+    gpu: str | None
+    state: str  # "not built", "queued", "building", "built" or "failed"
+    error: str | None
+    size: int  # cached
+    seconds: float | None  # that the last build took
+    last_used: float | None
+    pinned: bool
+    private: bool
+
+
+class Log(Struct):
+    text: str
+    end: int
+    active: bool  # the engine is queued or building

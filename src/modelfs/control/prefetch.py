@@ -46,7 +46,7 @@ async def prefetch(
             await cache.index.flush()
     entry = cache.entries.by_key.get(revision.key)
     pinned = entry is not None and entry.pinned
-    return messages.Fetched(revision.repo, revision.commit, report, pinned, [])
+    return messages.Fetched(revision.repo, revision.commit, report, pinned)
 
 
 def _choose(target: Target, request: messages.Prefetch) -> selection.Selection:
