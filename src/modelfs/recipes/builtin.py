@@ -24,12 +24,12 @@ class BuiltIn:
     arguments: tuple[str, ...] = ()
     gpu: bool = False
     input: str | None = None
-    has_tool: bool = False  # whether it runs a program that an administrator may point to
+    has_tools: bool = False  # whether it runs programs from a folder that the config may name
 
 
-def recipe(name: str, python: str, tool: str | None) -> Recipe:
+def recipe(name: str, python: str, tools: str | None) -> Recipe:
     kind = BUILT_IN[name]
-    start = (python, str(_BUILDERS / "__main__.py"), name, *([f"--tool={tool}"] if tool else []))
+    start = (python, str(_BUILDERS / "__main__.py"), name, *([f"--tools={tools}"] if tools else []))
     return Recipe(
         name=name,
         command=(
@@ -45,13 +45,9 @@ def recipe(name: str, python: str, tool: str | None) -> Recipe:
         outputs=kind.outputs,
         gpu=kind.gpu,
         input=kind.input,
-        reads=(str(_BUILDERS), *([_folder_of(tool)] if tool else [])),
+        reads=(str(_BUILDERS), *([tools] if tools else [])),
         chooser=kind.chooser,
     )
-
-
-def _folder_of(tool: str) -> str:
-    return str(Path(tool).parent) if Path(tool).name.startswith("trtexec") else tool
 
 
 def _file(text: str) -> str:
@@ -141,21 +137,7 @@ BUILT_IN = {
         chooser=inputs.onnx_model,
         options={**_TENSORRT, "precision": _choice("model", "fp16", "bf16")},
         gpu=True,
-        has_tool=True,
-    ),
-    "trtllm-checkpoint": BuiltIn(
-        revision=1,
-        outputs=("config.json", "rank0.safetensors"),
-        chooser=inputs.transformers_model,
-        options={
-            "dtype": _choice("auto", "float16", "bfloat16", "float32"),
-            "tp_size": _count(1, 1, 256),
-            "pp_size": _count(1, 1, 256),
-            "workers": _count(1, 1, 64),
-        },
-        ignore=frozenset({"workers"}),
-        gpu=True,
-        has_tool=True,
+        has_tools=True,
     ),
     "trtllm": BuiltIn(
         revision=1,
@@ -169,6 +151,20 @@ BUILT_IN = {
         ignore=frozenset({"workers"}),
         gpu=True,
         input="trtllm-checkpoint",
-        has_tool=True,
+        has_tools=True,
+    ),
+    "trtllm-checkpoint": BuiltIn(
+        revision=1,
+        outputs=("config.json", "rank0.safetensors"),
+        chooser=inputs.transformers_model,
+        options={
+            "dtype": _choice("auto", "float16", "bfloat16", "float32"),
+            "tp_size": _count(1, 1, 256),
+            "pp_size": _count(1, 1, 256),
+            "workers": _count(1, 1, 64),
+        },
+        ignore=frozenset({"workers"}),
+        gpu=True,
+        has_tools=True,
     ),
 }

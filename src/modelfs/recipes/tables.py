@@ -26,7 +26,9 @@ def from_tables(tables: object) -> dict[str, Recipe]:
     recipes = {}
     for name in dict.fromkeys([*builtin.BUILT_IN, *given]):
         with at(f"recipes.{name}"):
-            recipes[_name(name)] = _recipe(name, _table(given.get(name, {})))
+            recipes[_name(name)] = _recipe(
+                name, _inherited(name, given) | _table(given.get(name, {}))
+            )
     for name, recipe in recipes.items():
         if recipe.input is not None and recipe.input not in recipes:
             raise BadInput(
@@ -37,6 +39,17 @@ def from_tables(tables: object) -> dict[str, Recipe]:
         with at(f"recipes.{name}: input"):
             chain(recipes, name)
     return recipes
+
+
+def _inherited(name: str, tables: Mapping[str, Any]) -> dict[str, object]:
+    """A built-in stage runs in the environment of the built-in recipe that it serves."""
+    return {
+        key: value
+        for later, kind in builtin.BUILT_IN.items()
+        if kind.input == name
+        for key, value in tables.get(later, {}).items()
+        if key in ("python", "tools", "env", "reads")
+    }
 
 
 def _recipe(name: str, table: Mapping[str, object]) -> Recipe:
@@ -61,8 +74,8 @@ def _adjusted(
 ) -> tuple[Recipe, dict[str, Any]]:
     if "command" in table:
         raise BadInput(f"command: {like} is built in", "give your own recipe another name")
-    given = _fields(table, {**keys, "tool": _path} if builtin.BUILT_IN[like].has_tool else keys)
-    recipe = builtin.recipe(like, given.get("python", sys.executable), given.get("tool"))
+    given = _fields(table, {**keys, "tools": _path} if builtin.BUILT_IN[like].has_tools else keys)
+    recipe = builtin.recipe(like, given.get("python", sys.executable), given.get("tools"))
     return _with_defaults(recipe, given.get("options", {})), given
 
 
