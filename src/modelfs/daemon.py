@@ -19,6 +19,7 @@ from modelfs.config import Config
 from modelfs.control import commands
 from modelfs.control.report import MountState
 from modelfs.control.server import Server
+from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import BadInput, ModelfsError, as_error
 from modelfs.kernel import device
 from modelfs.kernel.session import Session, mounted
@@ -66,7 +67,12 @@ async def _main(point: Path, config: Config, cache: Cache, hub: Hub) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
             scheduler = Scheduler(cache, config, nursery)
-            tree = Tree(hub, scheduler, nursery)
+            tree = Tree(
+                hub,
+                scheduler,
+                Toolbox(point, [config.cache_dir, *hub.gate.secrets()], nursery),
+                nursery,
+            )
             server = Server(tree.access)
             with mounted(point, server.name, tree, nursery) as session:
                 nursery.start_soon(scheduler.run)

@@ -8,7 +8,7 @@ from modelfs.errors import Corrupt
 
 MAX_SIZE = 1 << 42
 
-PATTERN = re.compile(r"(?:git-[0-9a-f]{40}|(?:git|sha256)-[0-9a-f]{64})-\d{1,13}", re.ASCII)
+PATTERN = re.compile(r"(?:git-[0-9a-f]{40}|(?:git|sha256|built)-[0-9a-f]{64})-\d{1,13}", re.ASCII)
 
 
 class Hasher(Protocol):
@@ -20,12 +20,13 @@ class Digest(str):
     """`<kind>-<hex>-<size>`, which is also the file's name in the cache.
 
     `sha256` is over the content. `git` is a git blob id, SHA-1 or SHA-256 by its length.
+    `built` is half of an engine's hash, then the XXH3-128 of the content.
     """
 
     __slots__ = ()
 
     @classmethod
-    def of(cls, kind: Literal["sha256", "git"], hexdigest: str, size: int) -> "Digest":
+    def of(cls, kind: Literal["sha256", "git", "built"], hexdigest: str, size: int) -> "Digest":
         text = f"{kind}-{hexdigest}-{size}"
         if not PATTERN.fullmatch(text) or size > MAX_SIZE:
             raise Corrupt("an invalid hash or size")

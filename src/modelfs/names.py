@@ -3,6 +3,7 @@
 import re
 from urllib.parse import unquote
 
+ENGINES = "engines"
 MODELS = "models"
 DEFAULT_REV = "main"
 

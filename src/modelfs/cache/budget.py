@@ -6,9 +6,10 @@ that is about to be fetched, which `admit` has made sure is possible.
 """
 
 import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from modelfs.cache import eviction
+from modelfs.cache import eviction, worth
 from modelfs.cache.blob import Blob, disk_cost
 from modelfs.cache.entries import Entries, Entry
 from modelfs.cache.store import Store
@@ -31,6 +32,7 @@ class Budget:
         self._store = store
         self._entries = entries
         self._promised = 0
+        self.link_rate = 100e6  # bytes a second, until the scheduler has measured it
         self._last_ceiling = 0  # spares each warm open the measuring
         disk_size, _ = store.disk()
         self._min_free = min(5 * GB, disk_size // 20) if min_free is None else min_free
@@ -39,10 +41,22 @@ class Budget:
             self._evict(self._victims(self._groups(), over)[0])
 
     def used(self) -> int:
-        return self._store.used + self._store.overhead()
+        return self._store.used + self._store.overhead() + self._promised
 
     def available(self) -> int:
         return max(0, self._capacity() - self._store.used)
+
+    def spare(self) -> int:
+        """What eviction could make free."""
+        return max(0, self._capacity() - self._entries.reserved)
+
+    def first_to_go(self, entries: Iterable[Entry]) -> list[Entry]:
+        def facts(entry: Entry) -> worth.Facts:
+            size = max(1, self._entries.cached(entry))
+            seconds = size / self.link_rate if entry.seconds is None else entry.seconds
+            return worth.Facts(entry.last_used, size, seconds)
+
+        return worth.order(entries, time.time(), facts)
 
     def admit(self, digests: Iterable[Digest]) -> None:
         """Raise NoSpace unless these files can be held along with what already is."""
@@ -68,7 +82,7 @@ class Budget:
         self._entries.reweigh(blob.digest)
 
     def promise(self, size: int) -> None:
-        """Set room aside for the index to grow into. A negative size gives it back."""
+        """Set room aside for the index or a build to grow into. A negative size gives it back."""
         if size > 0:
             self._make_spare_room(size, self._groups())
         self._promised += size
@@ -101,19 +115,19 @@ class Budget:
             self._evict(victims)
 
     def _groups(self, colder_than: Entry | None = None) -> Iterator[Group]:
-        """Idle entries whole, coldest first; as a last resort, the closed files of busy ones.
+        """Idle entries whole, least worth keeping first; at the last, closed files of busy ones.
 
         Work that no reader waits for names its own entry, and only displaces colder, idle ones.
         """
         protected = self._entries.protected
-        entries = sorted(self._entries.by_key.values(), key=lambda entry: entry.last_used)
+        entries = self.first_to_go(self._entries.by_key.values())
         for entry in entries:
             if entry is colder_than:
                 return
             if not entry.holds and not entry.pinned:
                 yield entry, [digest for digest in entry.files if digest not in protected]
         for entry in entries:
-            if entry.holds and not entry.pinned:
+            if entry.holds and not entry.is_safe:
                 yield from ((entry, [digest]) for digest in entry.files if digest not in protected)
 
     def _victims(self, groups: Iterable[Group], need: int) -> tuple[list[Group], int]:
@@ -128,7 +142,7 @@ class Budget:
             for digest in digests:
                 self._entries.unlink(entry, digest)
             freed = format_size(before - self._store.used)
-            log.info("evicted %s of %s", freed, entry.key or "unclaimed files")
+            log.info("evicted %s of %s", freed, entry.key.lstrip("/") or "unclaimed files")
 
     def _no_room(self, need: int) -> NoSpace:
         taken = f"{format_size(self._entries.reserved)} is open or pinned"

@@ -2,21 +2,28 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from modelfs.cache.budget import Budget
 from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
 from modelfs.listing import Listing
-from modelfs.names import abbreviates
+from modelfs.names import ENGINES, MODELS, abbreviates
 
 MAX_UNUSED = 1000  # revisions remembered with none of their files cached
 
 _unpack = functools.lru_cache(maxsize=32)(Listing.unpack)
 
 
+def engine_key(engine: str, build: str) -> str:
+    return f"/{ENGINES}/{engine}@{build}"
+
+
 @dataclass(eq=False)
 class Revision:
+    """An immutable set of files: a repo's commit, or one build of an engine."""
+
     key: str  # <repo>@<commit>, which also names its entry in the cache
     restricted: bool  # gated or private
     modified: float
@@ -31,6 +38,15 @@ class Revision:
     @property
     def commit(self) -> str:
         return self.key.partition("@")[2]
+
+    @property
+    def engine(self) -> str | None:
+        return self.repo.rpartition("/")[2] if self.key[0] == "/" else None
+
+    def path(self, file: str = "") -> str:
+        """The one spelling of a path in the mount that logs and messages use."""
+        folder = self.repo[1:] if self.engine else f"{MODELS}/{self.repo}/{self.commit}"
+        return f"{folder}/{file}" if file else folder
 
 
 @dataclass(eq=False)
@@ -57,6 +73,7 @@ class Catalog:
         self.repos: dict[str, dict[str, Revision]] = {}  # by lower-case id, then commit
         # A forgotten revision may still be somebody's working directory or bind mount.
         self._alive = weakref.WeakValueDictionary[str, Revision]()
+        self.on_restrict: Callable[[str, bool], None] = lambda repo, restricted: None
         self._index = index
         self._entries = entries
         self._budget = budget
@@ -108,10 +125,14 @@ class Catalog:
 
     def restrict(self, repo: str, restricted: bool) -> None:
         for revision in self.repos.get(repo.lower(), {}).values():
-            if revision.restricted != restricted:
-                revision.restricted = restricted
-                update = "UPDATE revisions SET restricted = ? WHERE key = ?"
-                self._index.write(update, restricted, revision.key)
+            self.restrict_one(revision, restricted)
+        self.on_restrict(repo, restricted)
+
+    def restrict_one(self, revision: Revision, restricted: bool) -> None:
+        if revision.restricted != restricted:
+            revision.restricted = restricted
+            update = "UPDATE revisions SET restricted = ? WHERE key = ?"
+            self._index.write(update, restricted, revision.key)
 
     def save(self, ref: Ref) -> None:
         self.keep(ref.revision)
@@ -129,7 +150,8 @@ class Catalog:
             return
         self._packed(revision)
         del self.revisions[revision.key]
-        _remove(self.repos, revision.repo.lower(), revision.commit)
+        if not revision.engine:
+            _remove(self.repos, revision.repo.lower(), revision.commit)
         while revision.refs:
             ref = revision.refs.pop()
             _remove(self.refs, ref.name, ref.rev)
@@ -144,7 +166,8 @@ class Catalog:
 
     def _register(self, revision: Revision) -> None:
         self.revisions[revision.key] = self._alive[revision.key] = revision
-        self.repos.setdefault(revision.repo.lower(), {})[revision.commit] = revision
+        if not revision.engine:
+            self.repos.setdefault(revision.repo.lower(), {})[revision.commit] = revision
 
     def _register_ref(self, ref: Ref) -> None:
         if replaced := self.ref(ref.name, ref.rev):

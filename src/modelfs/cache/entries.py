@@ -1,4 +1,4 @@
-"""Who uses which content. An entry is the unit of eviction: today, one revision of a model."""
+"""Who uses which content. An entry is the unit of eviction: a revision or an engine."""
 
 import time
 from collections import Counter
@@ -18,9 +18,18 @@ class Entry:
     key: str
     last_used: float = 0
     pinned: bool = False
+    seconds: float | None = None  # that it took to build; an engine is only of use whole
     saved: float = 0  # the last use that the index has
     files: dict[Digest, None] = field(default_factory=dict)  # least recently opened first
     holds: set["Hold"] = field(default_factory=set)
+
+    @property
+    def is_safe(self) -> bool:
+        """Whether even its closed files are safe from eviction."""
+        return self.pinned or (self.seconds is not None and bool(self.holds))
+
+    def is_in_use(self, within: float) -> bool:
+        return bool(self.holds) or self.pinned or time.time() - self.last_used < within
 
 
 @dataclass(eq=False, slots=True)
@@ -45,8 +54,8 @@ class Entries:
         self._load()
 
     def _load(self) -> None:
-        for key, used, pinned in self._index.read("SELECT key, last_used, pinned FROM entries"):
-            self.by_key[key] = Entry(key, used, bool(pinned), used)
+        for key, used, pinned, seconds in self._index.read("SELECT * FROM entries"):
+            self.by_key[key] = Entry(key, used, bool(pinned), seconds, used)
         for key, digest in self._index.read("SELECT entry, digest FROM uses").fetchall():
             if (blob := self._store.blobs.get(digest)) and key in self.by_key:
                 self._join(self.by_key[key], blob.digest)
@@ -84,6 +93,11 @@ class Entries:
         self.reweigh(digest)
         self._drop_if_empty(entry)
 
+    def clear(self, entry: Entry) -> None:
+        """Take every file out of an entry that has no holds."""
+        for digest in list(entry.files):
+            self.unlink(entry, digest)
+
     def tidy(self, digest: Digest) -> None:
         """Forget a file of which nothing was fetched, once nobody holds it."""
         blob = self._store.blobs.get(digest)
@@ -95,7 +109,7 @@ class Entries:
         hold = Hold(self.link(key, digest), digest, path, pid)
         hold.entry.holds.add(hold)
         self.held[digest] += 1
-        self.reweigh(digest)
+        self._reweigh_hold(hold)
         self.touch(key)
         return hold
 
@@ -104,7 +118,7 @@ class Entries:
         self.held[hold.digest] -= 1
         if not self.held[hold.digest]:
             del self.held[hold.digest]
-        self.reweigh(hold.digest)
+        self._reweigh_hold(hold)
         self.touch(hold.entry.key)
         self.tidy(hold.digest)
 
@@ -130,7 +144,7 @@ class Entries:
         blob = self._store.blobs.get(digest)
         if digest in self.held:
             self.protected[digest] = disk_cost(digest.size)
-        elif blob and any(entry.pinned for entry in self.owners.get(digest, ())):
+        elif blob and any(entry.is_safe for entry in self.owners.get(digest, ())):
             self.protected[digest] = blob.charged
         self.reserved += self.protected.get(digest, 0)
 
@@ -138,6 +152,12 @@ class Entries:
         for entry in self.by_key.values():
             if entry.last_used != entry.saved:
                 self._save(entry)
+
+    def _reweigh_hold(self, hold: Hold) -> None:
+        entry = hold.entry
+        first_or_last = entry.seconds is not None and len(entry.holds) <= 1
+        for digest in entry.files if first_or_last else [hold.digest]:
+            self.reweigh(digest)
 
     def _entry(self, key: str) -> Entry:
         return self.by_key.get(key) or self.by_key.setdefault(key, Entry(key))
@@ -150,8 +170,8 @@ class Entries:
 
     def _save(self, entry: Entry) -> None:
         entry.saved = entry.last_used
-        row = entry.key, entry.last_used, entry.pinned
-        self._index.write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", *row)
+        row = entry.key, entry.last_used, entry.pinned, entry.seconds
+        self._index.write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", *row)
 
     def _drop_if_empty(self, entry: Entry) -> None:
         if not entry.files and not entry.pinned:

@@ -25,7 +25,7 @@ def claim(folder: Path) -> Iterator[None]:
         folder.chmod(0o700)
         if not (folder / "FORMAT").exists():
             _mark(folder)
-        for name in ("blobs", "partial"):
+        for name in ("blobs", "partial", "staging"):
             (folder / name).mkdir(exist_ok=True)
     except filelock.Timeout:
         raise Busy(

@@ -25,9 +25,12 @@ CREATE TABLE refs (
     name TEXT, rev TEXT, revision TEXT NOT NULL, newer TEXT, checked REAL NOT NULL,
     PRIMARY KEY (name, rev)) WITHOUT ROWID;
 CREATE TABLE entries (
-    key TEXT PRIMARY KEY, last_used REAL NOT NULL, pinned INTEGER NOT NULL) WITHOUT ROWID;
+    key TEXT PRIMARY KEY, last_used REAL NOT NULL, pinned INTEGER NOT NULL, seconds REAL
+) WITHOUT ROWID;
 CREATE TABLE uses (entry TEXT, digest TEXT, PRIMARY KEY (entry, digest)) WITHOUT ROWID;
 CREATE TABLE partials (name TEXT PRIMARY KEY, blocks BLOB NOT NULL);
+CREATE TABLE engines (
+    hash TEXT PRIMARY KEY, spec TEXT NOT NULL, state TEXT NOT NULL, log BLOB NOT NULL);
 CREATE TABLE anchors (id INTEGER PRIMARY KEY, path TEXT NOT NULL, version TEXT NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;

@@ -63,12 +63,19 @@ class Store:
         return None
 
     def begin(self, digest: Digest) -> Blob:
-        path = f"{self._partial}/{digest}.{secrets.token_hex(8)}"
+        path = self._new_name(digest)
         with open(path, "xb") as file:
             file.truncate(digest.size)
         blob = Blob(digest, path, bytes(block_count(digest.size)))
         self._register(blob, disk_cost(0))
         return blob
+
+    def adopt(self, digest: Digest, file: Path) -> None:
+        """Take in a file that was made in the cache folder. It is durable once it is saved."""
+        os.rename(file, path := self._new_name(digest))
+        blob = Blob(digest, path)
+        blob.published = False
+        self._register(blob, disk_cost(digest.size))
 
     def price(self, blob: Blob, blocks: range) -> int:
         """How much `used` grows when these blocks are claimed."""
@@ -145,6 +152,9 @@ class Store:
     def _close(self, blob: Blob, descriptor: int) -> None:
         os.close(descriptor)
         self._closing.pop(blob, None)
+
+    def _new_name(self, digest: Digest) -> str:
+        return f"{self._partial}/{digest}.{secrets.token_hex(8)}"
 
     def _register(self, blob: Blob, cost: int) -> None:
         self.blobs[blob.digest] = blob

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import assert_never
 
-from modelfs.control import manage, messages, report
+from modelfs import names
+from modelfs.control import engines, manage, messages, report
 from modelfs.control.explain import explain
 from modelfs.control.lookup import find
 from modelfs.control.prefetch import prefetch
@@ -14,7 +15,20 @@ from modelfs.tree.root import Tree
 async def answer(
     tree: Tree, mount: Callable[[], report.MountState], request: messages.Request, client: Client
 ) -> object:
+    of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
     match request:
+        case messages.AddEngine():
+            return await engines.add(tree, request, client)
+        case messages.BuildEngine():
+            return await engines.build(tree, request, client)
+        case messages.ListEngines():
+            return engines.listing(tree, client)
+        case messages.EngineLog():
+            return await engines.log(tree, request, client)
+        case messages.ForgetEngine():
+            return await engines.remove(tree, request, client)
+        case messages.Locate() if of_engine:
+            return await engines.locate(tree, request, client)
         case messages.GetStatus():
             return report.status(tree, mount(), client)
         case messages.ListModels():
@@ -26,11 +40,11 @@ async def answer(
         case messages.Explain():
             return await explain(tree, request, client)
         case messages.Prefetch():
-            return await prefetch(tree, request, client)
+            return await (engines.prefetch if of_engine else prefetch)(tree, request, client)
         case messages.Unpin():
-            return await manage.unpin(tree, request, client)
+            return await (engines.unpin if of_engine else manage.unpin)(tree, request, client)
         case messages.Remove():
-            return await manage.remove(tree, request, client)
+            return await (engines.remove if of_engine else manage.remove)(tree, request, client)
         case messages.Refresh():
             return await manage.refresh(tree, request, client)
         case _:

@@ -2,12 +2,12 @@
 
 import errno
 
-from modelfs.control import messages
+from modelfs import names
+from modelfs.control import engines, messages
 from modelfs.control.lookup import Target, find
 from modelfs.control.server import Client
 from modelfs.errors import Denied, ModelfsError, NoSpace, NotFound
 from modelfs.listing import Item
-from modelfs.tree.files import full_path
 from modelfs.tree.root import Tree
 from modelfs.units import format_size
 
@@ -20,10 +20,13 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
         if len(request.path) < 2:
             await tree.walk(request.path)
             return messages.Explanation(path, True, None, "a folder of the mount", _READ_ONLY, 0)
+        if request.path[0] == names.ENGINES:
+            state = await engines.state(tree, request.path, client)
+            return messages.Explanation(path, True, None, state, _READ_ONLY, 0)
         target = await find(tree, client, request.path)
         missing = {file.path: file for file in target.files if not _is_cached(tree, file)}
-        prefix = f"{full_path(target.revision)}/"
-        for failed, error in tree.failures.under(full_path(target.revision, target.path)):
+        prefix = f"{target.revision.path()}/"
+        for failed, error in tree.failures.under(target.revision.path(target.path)):
             if file := missing.get(failed.removeprefix(prefix)):
                 path = failed
                 await _try(tree, target, file)

@@ -34,14 +34,15 @@ def require_model(place: Place) -> None:
 
 async def find(tree: Tree, client: Client, path: TreePath, *, local: bool = False) -> Target:
     """A path that names no revision means the default branch."""
+    if path[:1] == (names.ENGINES,):
+        raise BadInput("this takes a model, not an engine")
     found = await tree.walk(path, local=local)
     require_model(found.place)
     if not found.place.revision:
         found = await tree.walk((*path[:-1], f"{path[-1]}@{names.DEFAULT_REV}"), local=local)
     revision = found.place.revision
     assert revision
-    if revision.restricted:
-        require_trust(tree, client, "read gated and private models")
+    tree.require(client.trusted or not revision.restricted)
     listing, number = tree.listing(revision), tree.number(revision, found.rest)
     item = listing.items[number]
     if not listing.is_folder(number):

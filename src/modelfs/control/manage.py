@@ -1,5 +1,6 @@
 """`unpin`, `rm` and `refresh`."""
 
+import os
 from pathlib import Path
 
 from modelfs.cache.entries import Entry, Hold
@@ -7,7 +8,6 @@ from modelfs.control import messages, report
 from modelfs.control.lookup import Target, find, find_all, require_trust
 from modelfs.control.server import Client
 from modelfs.errors import NotFound
-from modelfs.tree.files import full_path
 from modelfs.tree.root import Tree
 
 
@@ -30,11 +30,11 @@ async def remove(tree: Tree, request: messages.Remove, client: Client) -> messag
         revision = target.revision
         entry = cache.entries.by_key.get(revision.key)
         if entry and entry.pinned:
-            kept.append(messages.Kept(full_path(revision), "pinned; run modelfs unpin first"))
+            kept.append(messages.Kept(revision.path(), "pinned; run modelfs unpin first"))
             continue
         tree.scheduler.cancel(revision.key)
         holds = _release(tree, entry, target) if entry else []
-        kept += [messages.Kept(path, f"open in {who}") for path, who in _holders(holds)]
+        kept += kept_open(holds)
         if not holds and not target.path:
             cache.catalog.forget(revision)
             removed.append(revision.key)
@@ -54,6 +54,7 @@ async def refresh(tree: Tree, request: messages.Refresh, client: Client) -> mess
         place, old = (await find(tree, client, request.path)).place, None
     new = await tree.branches.refresh(place.name, place.rev) if old else place.revision
     assert new
+    tree.engine_tree.forget_links()
     await tree.cache.index.flush()
     entry = tree.cache.entries.by_key.get(old.key) if old and old is not new else None
     pinned = entry is not None and entry.pinned
@@ -71,11 +72,14 @@ def _release(tree: Tree, entry: Entry, target: Target) -> list[Hold]:
     return holds
 
 
-def _holders(holds: list[Hold]) -> list[tuple[str, str]]:
-    return sorted({(hold.path, _process(hold.pid)) for hold in holds})
+def kept_open(holds: list[Hold]) -> list[messages.Kept]:
+    holders = sorted({(hold.path, _process(hold.pid)) for hold in holds})
+    return [messages.Kept(path, f"open in {who}") for path, who in holders]
 
 
 def _process(thread: int) -> str:
+    if thread == os.getpid():
+        return "a build"
     try:
         lines = Path(f"/proc/{thread}/status").read_text(errors="replace").splitlines()
     except OSError:

@@ -8,12 +8,10 @@ from modelfs import selection
 from modelfs.control import messages
 from modelfs.control.lookup import Target, find, require_trust
 from modelfs.control.server import Client
-from modelfs.errors import Busy, ModelfsError
-from modelfs.transfer.download import RemoteFile
-from modelfs.transfer.reader import Reader
+from modelfs.errors import Busy
+from modelfs.transfer.download import Need, RemoteFile
+from modelfs.transfer.reader import fetch_all
 from modelfs.tree.root import Tree
-
-_FILES_AT_ONCE = 32
 
 
 async def prefetch(
@@ -39,7 +37,9 @@ async def prefetch(
             readers = tree.files.hold(revision, files, client.pid)
             for reader in readers:
                 holding.callback(reader.close)
-            await _fetch(readers, client)
+            total = sum(file.digest.size for file in files)
+            client.progress = lambda: (sum(r.blob.present for r in readers if r.blob), total)
+            await fetch_all(readers, Need.SAVED)
             if request.pin and readers:
                 cache.entries.pin(cache.entries.by_key[revision.key], True)
             await cache.store.sync_names()
@@ -71,28 +71,3 @@ async def _discard(tree: Tree, files: list[RemoteFile]) -> None:
         if blob := cache.store.blobs.get(file.digest):
             cache.store.remove(blob)
             cache.entries.reweigh(file.digest)
-
-
-async def _fetch(readers: list[Reader], client: Client) -> None:
-    total = sum(reader.file.digest.size for reader in readers)
-    client.progress = lambda: (sum(r.blob.present for r in readers if r.blob), total)
-    # Find out soon whether the origin will serve at all; from then on, sit out its faults.
-    if missing := [reader for reader in readers if not (reader.blob and reader.blob.verified)]:
-        await missing[0].open()
-    queue, failure = iter(readers), None
-
-    async def work() -> None:
-        nonlocal failure
-        for reader in queue:
-            try:
-                await reader.fetch()
-            except ModelfsError as error:
-                failure = type(error)(f"{reader.file.path}: {error.cause}", error.remedy)
-                nursery.cancel_scope.cancel()
-                return
-
-    async with trio.open_nursery() as nursery:
-        for _ in range(_FILES_AT_ONCE):
-            nursery.start_soon(work)
-    if failure:
-        raise failure

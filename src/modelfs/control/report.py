@@ -52,7 +52,7 @@ def status(tree: Tree, mount: MountState, client: Client) -> messages.Status:
         limit=cache.budget.limit,
         used=cache.budget.used(),
         reserved=cache.entries.reserved,
-        models=sum(key in cache.catalog.revisions for key in cache.entries.by_key),
+        models=sum(r.key in cache.entries.by_key for r in _models(cache)),
         open_files=mount.open_files,
         served_reads=mount.served_reads,
         fetched_bytes=tree.scheduler.filler.fetched,
@@ -61,8 +61,7 @@ def status(tree: Tree, mount: MountState, client: Client) -> messages.Status:
 
 
 def models(cache: Cache, client: Client) -> list[messages.Model]:
-    revisions = cache.catalog.revisions.values()
-    found = [model(cache, r) for r in revisions if client.trusted or not r.restricted]
+    found = [model(cache, r) for r in _models(cache) if client.trusted or not r.restricted]
     return sorted(found, key=lambda model: -(model.last_used or 0))
 
 
@@ -81,6 +80,10 @@ def model(cache: Cache, revision: Revision) -> messages.Model:
         private=revision.restricted,
         open_files=len(entry.holds) if entry else 0,
     )
+
+
+def _models(cache: Cache) -> list[Revision]:
+    return [revision for revision in cache.catalog.revisions.values() if not revision.engine]
 
 
 def _text(path: Path) -> str:

@@ -30,6 +30,12 @@ class Attributes:
         timeout = 0 if anchor.pending else LEASE if revision or len(anchor.path) > 2 else FOREVER
         return self._make(anchor.node(), stat.S_IFDIR | mode, 0, modified, timeout)
 
+    def of_link(self, anchor: Anchor, length: int) -> EntryAttributes:
+        """Whether it leads anywhere takes a wait to find out, so each `stat` asks."""
+        attributes = self._make(anchor.node(), stat.S_IFLNK | 0o777, length, self._started, 0)
+        attributes.entry_timeout = FOREVER
+        return attributes
+
     def of_folder(self, node: int, revision: Revision) -> EntryAttributes:
         return self._make(node, stat.S_IFDIR | 0o755, 0, revision.modified, FOREVER)
 

@@ -24,7 +24,7 @@ from modelfs.kernel.handles import Handles
 from modelfs.kernel.nodes import Anchor, Nodes, Stale
 from modelfs.listing import ROOT
 from modelfs.transfer.reader import Reader
-from modelfs.tree.files import full_path
+from modelfs.tree.engines import is_link
 from modelfs.tree.place import Place
 from modelfs.tree.root import Tree, no_such_file
 
@@ -83,10 +83,16 @@ class Operations(pyfuse3.Operations):
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
         with self._guard(inode), self._killable(ctx):
-            anchor, item = await self._settled(inode)
+            anchor, item = await self._settled(inode, ctx)
+            if is_link(anchor.path):
+                return self._attributes.of_link(anchor, len(await self._target(anchor, ctx)))
             if not anchor.revision or item == ROOT:
                 return self._attributes.of_anchor(anchor)
             return self._of_item(inode, anchor.revision, item)
+
+    async def readlink(self, inode: InodeT, ctx: RequestContext) -> pyfuse3.FileNameT:
+        with self._guard(inode), self._killable(ctx):
+            return pyfuse3.FileNameT(await self._target(self._nodes.find(inode)[0], ctx))
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         with self._guard(inode), self._killable(ctx):
@@ -125,8 +131,8 @@ class Operations(pyfuse3.Operations):
         with self._guard(inode), self._killable(ctx):
             anchor, item = await self._enter(inode, ctx)
             assert anchor.revision
-            path = self._tree.listing(anchor.revision).items[item].path
-            reader = await self._open(anchor.revision, path, ctx.pid)
+            if not (reader := await self._open(anchor.revision, item, ctx.pid)):
+                raise Stale
             return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid)))
 
     async def release(self, fh: FileHandleT) -> None:
@@ -144,31 +150,36 @@ class Operations(pyfuse3.Operations):
             data.f_namemax = 255
             return data
 
-    async def _open(self, revision: Revision, path: str, pid: int) -> Reader:
-        tree, known_as = self._tree, full_path(revision, path)
+    async def _open(self, revision: Revision, item: int, pid: int) -> Reader | None:
+        tree = self._tree
+        known_as = revision.path(tree.listing(revision).items[item].path)
         try:
             try:
-                reader = await tree.files.open(revision, path, pid)
+                reader = await tree.open(revision, item, pid)
             except NoSpace:
                 await trio.sleep(_CLOSE_DELAY)
-                reader = await tree.files.open(revision, path, pid)
+                reader = await tree.open(revision, item, pid)
         except ModelfsError as error:
             tree.failures.remember(known_as, error)
             raise
         tree.failures.forget(known_as)
         return reader
 
-    async def _settled(self, node: int) -> tuple[Anchor, int]:
+    async def _target(self, anchor: Anchor, ctx: RequestContext) -> bytes:
+        engine = await self._tree.follow(anchor.path, self._trusts(ctx))
+        return b"../" * (len(anchor.path) - 2) + engine.spec.hash.encode()
+
+    async def _settled(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
         anchor, item = self._nodes.find(node)
         if anchor.pending:
-            self._nodes.settle(anchor, await self._tree.settle(anchor.path))
+            self._nodes.settle(anchor, await self._tree.settle(anchor.path, self._trusts(ctx)))
         return anchor, item
 
     async def _enter(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
         """Modes keep others out of a private revision; this holds while the kernel's are stale."""
-        anchor, item = await self._settled(node)
-        if anchor.revision and anchor.revision.restricted and not self._trusts(ctx):
-            raise self._tree.access.refusal("read gated and private models")
+        anchor, item = await self._settled(node, ctx)
+        if anchor.revision and anchor.revision.restricted:
+            self._tree.require(self._trusts(ctx))
         return anchor, item
 
     def _trusts(self, ctx: RequestContext) -> bool:
@@ -177,6 +188,8 @@ class Operations(pyfuse3.Operations):
     def _above_revisions(self, path: tuple[str, ...], place: Place | None) -> EntryAttributes:
         if place is None:
             return self._attributes.of_anchor(self._nodes.pending(path))
+        if is_link(path):
+            return self._attributes.of_link(self._nodes.folder(place), 0)
         self._tree.branches.lease(place.name, place.rev)
         return self._attributes.of_anchor(self._nodes.folder(place))
 
@@ -237,6 +250,6 @@ class Operations(pyfuse3.Operations):
             if not anchor.revision:
                 return "/".join((*anchor.path, name)).strip("/")
             path = self._tree.listing(anchor.revision).items[item].path
-            return full_path(anchor.revision, f"{path}/{name}".strip("/"))
+            return anchor.revision.path(f"{path}/{name}".strip("/"))
         except Exception:
             return f"node {node}"

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -62,6 +63,12 @@ class Gate:
         if not (token.isascii() and token.isprintable()):
             raise Denied("the daemon's token has characters that no token has", "copy it again")
         return token
+
+    def secrets(self) -> list[Path]:
+        """Where tokens lie."""
+        places = constants.HF_TOKEN_PATH, constants.HF_STORED_TOKENS_PATH, constants.HF_HOME
+        unit = os.environ.get("CREDENTIALS_DIRECTORY")
+        return [Path(os.path.realpath(place)) for place in (*places, unit) if place]
 
     def credentials(self) -> object:
         """A value that changes when the token file does, so that refusals can be forgotten."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
+import trio
+
 from modelfs.cache.blob import Blob, block_count
-from modelfs.errors import Denied, NoSpace, Unavailable
+from modelfs.errors import Denied, ModelfsError, NoSpace, Unavailable
 from modelfs.origins.retry import Patience
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Need, RemoteFile
@@ -11,6 +13,7 @@ from modelfs.transfer.scheduler import Scheduler
 
 # A failed read is a SIGBUS under mmap, so reads sit out whatever an operator could still mend.
 _PASSING_FOR_READS = (Unavailable, Denied, NoSpace)
+_FILES_AT_ONCE = 32
 
 
 class Reader:
@@ -48,16 +51,19 @@ class Reader:
         """Wait until reads can be expected to work: for access, or for a small file's check."""
         if self._is_verified():
             return
-        download = self._join()
-        if self.file.digest.size <= SMALL or self._scheduler.config.verify_first:
-            await self._wait(Need.WHOLE, self._is_verified)
+        download, config = self._join(), self._scheduler.config
+        if self.file.digest.size <= SMALL or config.verify_first:
+            await self._wait(Need.WHOLE, self._is_verified, config.open_timeout)
         else:
-            await self._wait(Need.ACCESS, lambda: download.located or self._is_verified())
+            await self._wait(
+                Need.ACCESS, lambda: download.located or self._is_verified(), config.open_timeout
+            )
 
-    async def fetch(self) -> None:
-        """Wait until the file is checked and durable."""
-        if not self._is_saved():
-            await self._wait(Need.SAVED, self._is_saved)
+    async def fetch(self, need: Need) -> None:
+        """Wait until the file is checked, or also durable, sitting out the origin's faults."""
+        ready = self._is_saved if need == Need.SAVED else self._is_verified
+        if not ready():
+            await self._wait(need, ready, self._scheduler.config.read_timeout)
 
     async def read(self, blocks: range, abandoned: Callable[[], bool]) -> Blob | None:
         """A blob in which these blocks may be read, or None once `abandoned` says so."""
@@ -94,10 +100,8 @@ class Reader:
             self._download.try_again()
         return self._download
 
-    async def _wait(self, need: Need, ready: Callable[[], bool]) -> None:
-        download, config = self._join(), self._scheduler.config
-        seconds = config.open_timeout if need != Need.SAVED else config.read_timeout
-        patience = Patience(seconds, config.read_timeout)
+    async def _wait(self, need: Need, ready: Callable[[], bool], seconds: float) -> None:
+        download, patience = self._join(), Patience(seconds, self._scheduler.config.read_timeout)
         with download.needing([need]):
             self._scheduler.poke()
             while not ready():
@@ -112,3 +116,26 @@ class Reader:
         if len(download.blocks_read) >= min(plan.REAL_READING, block_count(self.file.digest.size)):
             download.loading = download.background = True
             self._scheduler.anticipate(self._siblings())
+
+
+async def fetch_all(readers: list[Reader], need: Need) -> None:
+    # Find out soon whether the origin will serve at all; from then on, sit out its faults.
+    if missing := [reader for reader in readers if not (reader.blob and reader.blob.verified)]:
+        await missing[0].open()
+    queue, failure = iter(readers), None
+
+    async def work() -> None:
+        nonlocal failure
+        for reader in queue:
+            try:
+                await reader.fetch(need)
+            except ModelfsError as error:
+                failure = type(error)(f"{reader.file.path}: {error.cause}", error.remedy)
+                nursery.cancel_scope.cancel()
+                return
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(_FILES_AT_ONCE):
+            nursery.start_soon(work)
+    if failure:
+        raise failure

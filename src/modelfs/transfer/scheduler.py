@@ -16,6 +16,7 @@ from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
 from modelfs.transfer.filler import Filler
 from modelfs.transfer.job import Job
+from modelfs.transfer.meter import Meter
 from modelfs.transfer.throttle import Throttle
 
 Ts = TypeVarTuple("Ts")
@@ -39,6 +40,7 @@ class Scheduler:
         self._connections = min(config.connections, useful)
         self._threads = trio.CapacityLimiter(MAX_JOBS)
         self._running = 0
+        self._meter = Meter()
 
     def download(self, file: RemoteFile) -> Download:
         """The one download of this content, whichever repo or revision asks for it."""
@@ -77,6 +79,8 @@ class Scheduler:
             for download in list(self.downloads.values()):
                 self._guard(download, self._tend, download)
             self._start_jobs()
+            if rate := self._meter.note(self.filler.fetched, self._running >= self._connections):
+                self.cache.budget.link_rate = rate
 
     def _guard(self, download: Download, step: Callable[[*Ts], None], *arguments: *Ts) -> None:
         """A fault in one download is that download's alone."""

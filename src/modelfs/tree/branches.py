@@ -9,7 +9,7 @@ from modelfs.cache import Cache
 from modelfs.cache.catalog import Ref, Revision
 from modelfs.config import Config
 from modelfs.errors import ModelfsError, Offline
-from modelfs.tree.flights import Flights
+from modelfs.flights import Flights
 from modelfs.tree.resolver import Resolver
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 LEASE = 1.0  # seconds for which the kernel may go on using what it was told a name means
 _WAIT_FOR_CHECK = 1.5  # a cached model starts this late at worst, however the Hub is doing
 _RETRY_CHECK = 60
+
+
+async def outlast_leases() -> None:
+    """Return when every reader sees what a name means now."""
+    await trio.sleep(LEASE + 0.05)
 
 
 class Branches:
@@ -64,7 +69,7 @@ class Branches:
             if ref.rev == rev:
                 self._move(ref, new)
         if new is not old:
-            await trio.sleep(LEASE + 0.05)
+            await outlast_leases()
         return new
 
     async def _check(self, ref: Ref) -> Revision | None:
@@ -87,12 +92,9 @@ class Branches:
         return revision
 
     def _is_idle(self, ref: Ref) -> bool:
-        now, entry = time.time(), self._cache.entries.by_key.get(ref.revision.key)
-        if now < ref.still_until:
-            return False
-        return not entry or not (
-            entry.holds or entry.pinned or now - entry.last_used < self._config.branch_hold
-        )
+        entry = self._cache.entries.by_key.get(ref.revision.key)
+        in_use = entry is not None and entry.is_in_use(self._config.branch_hold)
+        return not in_use and time.time() >= ref.still_until
 
     def _move(self, ref: Ref, revision: Revision) -> None:
         if revision is not ref.revision:

@@ -1,29 +1,26 @@
 """Opens the files of a revision."""
 
+import os
+from contextlib import ExitStack
 from functools import partial
 
 import trio
 
 from modelfs import selection
 from modelfs.cache.catalog import Revision
+from modelfs.digest import Digest
 from modelfs.errors import Denied
 from modelfs.listing import Item
-from modelfs.names import MODELS
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
 from modelfs.recent import Recent
-from modelfs.transfer.download import RemoteFile
-from modelfs.transfer.reader import Reader
+from modelfs.transfer.download import Need, RemoteFile
+from modelfs.transfer.reader import Reader, fetch_all
 from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
 from modelfs.tree.resolver import Resolver
 
 _SHARDS_AHEAD = 4  # for each one opened
 _ONE_LOAD = 30  # seconds between two opens
-
-
-def full_path(revision: Revision, file: str = "") -> str:
-    """The one spelling of a path that logs and messages use."""
-    return f"{MODELS}/{revision.repo}/{revision.commit}/{file}".rstrip("/")
 
 
 class Files:
@@ -45,7 +42,8 @@ class Files:
         """Readers for all of the files, or NoSpace."""
         for file in files:
             self._cache.store.intact(file.digest)
-        self._cache.budget.admit(file.digest for file in files)
+        entry = self._cache.entries.by_key.get(revision.key) if revision.engine else None
+        self._cache.budget.admit(entry.files if entry else (file.digest for file in files))
         self._cache.catalog.keep(revision)
         return [
             Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
@@ -56,7 +54,9 @@ class Files:
         """A reader if the file is complete. It touches nothing of trio's."""
         file = self._remote(revision, self._cache.catalog.listing(revision).items[item])
         blob = self._cache.store.blobs.get(file.digest) if file else None
-        if not (file and blob and blob.published):
+        if not (file and blob and blob.verified):
+            return None
+        if revision.engine and revision.key not in self._cache.entries.by_key:
             return None
         [reader] = self.hold(revision, [file], pid)
         if not blob.discarded:
@@ -75,6 +75,29 @@ class Files:
             raise
         return reader
 
+    def open_built(self, revision: Revision, digest: Digest | None, pid: int) -> Reader | None:
+        """A reader of this content, if it is part of the engine's build and still there."""
+        items = self._cache.catalog.listing(revision).items
+        item = next((number for number, item in enumerate(items) if item.digest == digest), None)
+        return None if item is None else self.open_cached(revision, item, pid)
+
+    async def revision(self, repo: str, commit: str) -> Revision:
+        return await self._resolver.resolve(repo, commit)
+
+    async def digests(self, revision: Revision, paths: list[str]) -> dict[str, Digest]:
+        return {path: (await self.remote(revision, path)).digest for path in paths}
+
+    async def fetch(
+        self, repo: str, commit: str, paths: list[str], holding: ExitStack
+    ) -> dict[str, Digest]:
+        revision = await self.revision(repo, commit)
+        files = [await self.remote(revision, path) for path in paths]
+        readers = self.hold(revision, files, os.getpid())
+        for reader in readers:
+            holding.callback(reader.close)
+        await fetch_all(readers, Need.WHOLE)
+        return {path: file.digest for path, file in zip(paths, files, strict=True)}
+
     async def probe(self, file: RemoteFile) -> None:
         """Ask the origin whether it would serve the file now."""
         await trio.to_thread.run_sync(
@@ -86,7 +109,7 @@ class Files:
         file of a set is opened, its index included, start on the next few headers."""
         opened = self._opened.get(revision.key) or set()
         self._opened.put(revision.key, opened, _ONE_LOAD)
-        path = file.path.removeprefix(f"{full_path(revision)}/")
+        path = file.path.removeprefix(f"{revision.path()}/")
         if path in opened:
             return
         opened.add(path)
@@ -101,7 +124,7 @@ class Files:
 
     def _sibling_paths(self, revision: Revision, file: RemoteFile) -> list[str]:
         paths = (item.path for item in self._cache.catalog.listing(revision).files)
-        return selection.siblings(file.path.removeprefix(f"{full_path(revision)}/"), paths)
+        return selection.siblings(file.path.removeprefix(f"{revision.path()}/"), paths)
 
     def _remotes(self, revision: Revision, paths: list[str]) -> list[RemoteFile]:
         items = (self._item(revision, path) for path in paths)
@@ -118,4 +141,4 @@ class Files:
         source = partial(
             self._hub.files.source, revision.repo, revision.commit, item.path, item.size
         )
-        return RemoteFile(revision.key, full_path(revision, item.path), item.digest, source)
+        return RemoteFile(revision.key, revision.path(item.path), item.digest, source)

@@ -7,9 +7,9 @@ import trio
 from modelfs import names
 from modelfs.cache.catalog import Catalog, Ref, Revision
 from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision, NotFound
+from modelfs.flights import Flights
 from modelfs.origins.hub import Head, Hub
 from modelfs.recent import Recent
-from modelfs.tree.flights import Flights
 
 _REMEMBER_MISS = 60  # seconds
 _REMEMBER_FAULT = 3  # so that one failed load does not wait out an outage once for every stat

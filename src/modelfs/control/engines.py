@@ -1,0 +1,176 @@
+"""The `engine` commands, and the other commands where their target is an engine."""
+
+from modelfs import names
+from modelfs.control import messages
+from modelfs.control.lookup import find, require_trust
+from modelfs.control.manage import kept_open
+from modelfs.control.server import Client
+from modelfs.engines.registry import Engine
+from modelfs.errors import BadInput, Busy, ModelfsError
+from modelfs.tree.branches import outlast_leases
+from modelfs.tree.engines import BY_NAME, is_link
+from modelfs.tree.place import TreePath
+from modelfs.tree.root import Tree
+from modelfs.units import format_size
+
+
+async def _find(tree: Tree, client: Client, path: TreePath) -> tuple[Engine, TreePath]:
+    """The engine, and the components below its folder. Builds nothing."""
+    if path[:1] != (names.ENGINES,) or not path[1:]:
+        raise BadInput("this is not an engine", "give its hash or its path")
+    if path[1] != BY_NAME:
+        engine, rest = tree.engine_tree.named(path[1], by_prefix=True), path[2:]
+    else:
+        for depth in range(3, len(path) + 1):
+            tree.peek(path[:depth])
+            if is_link(path[:depth]):
+                engine, rest = await tree.follow(path[:depth], client.trusted), path[depth:]
+                break
+        else:
+            raise BadInput("this folder is not an engine", "go on to RECIPE/OWNER/NAME/REVISION")
+    tree.require(client.trusted or not engine.state.restricted)
+    return engine, rest
+
+
+def describe(tree: Tree, engine: Engine) -> messages.Engine:
+    engines, spec = tree.engines, engine.spec
+    built, failure = engines.built(engine), engines.failure(engine)
+    entry = engines.registry.entry(engine)
+    return messages.Engine(
+        hash=spec.hash,
+        path=engine.path,
+        recipe=spec.recipe,
+        repo=spec.repo,
+        commit=spec.commit,
+        options=spec.options,
+        builder=spec.tools.builder,
+        gpu=spec.tools.gpu,
+        state=engine.activity or ("built" if built else "failed" if failure else "not built"),
+        error=failure.cause if failure else None,
+        size=built.size if built else 0,
+        seconds=engine.state.seconds,
+        last_used=entry.last_used if entry else None,
+        pinned=entry is not None and entry.pinned,
+        private=engine.state.restricted,
+    )
+
+
+def listing(tree: Tree, client: Client) -> list[messages.Engine]:
+    engines = tree.engines.registry.engines.values()
+    return [describe(tree, e) for e in engines if client.trusted or not e.state.restricted]
+
+
+async def add(tree: Tree, request: messages.AddEngine, client: Client) -> messages.Engine:
+    tree.engines.planner.check(request.recipe, request.options)
+    target = await find(tree, client, request.path)
+    if target.path:
+        raise BadInput("an engine is built from a model, not from a part of one")
+    engine = await tree.engines.planner.add(request.recipe, target.revision, request.options)
+    tree.engines.drop_if_used_up(engine, 0)
+    await tree.cache.index.flush()
+    return describe(tree, engine)
+
+
+async def build(tree: Tree, request: messages.BuildEngine, client: Client) -> messages.Engine:
+    engine, _ = await _find(tree, client, request.path)
+    await _build(tree, engine, client, request.force)
+    return describe(tree, engine)
+
+
+async def _build(tree: Tree, engine: Engine, client: Client, force: bool) -> None:
+    """Only the trusted may skip the back-off after a failure."""
+    engines = tree.engines
+    if force:
+        require_trust(tree, client, "replace engines")
+    engines.drop_if_used_up(engine, 0)
+    anew = force or (client.trusted and not engines.built(engine))
+    await engines.save(await (engines.build if anew else engines.ensure)(engine))
+    if force:
+        await outlast_leases()
+
+
+async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> messages.Fetched:
+    if request.include or request.exclude:
+        raise BadInput("an engine is built whole", "leave out --include and --exclude")
+    if request.pin:
+        require_trust(tree, client, "pin engines")
+    engine, _ = await _find(tree, client, request.path)
+    before = tree.engines.built(engine)
+    if not request.dry_run:
+        await _build(tree, engine, client, request.force)
+    revision, entry = tree.engines.built(engine), tree.engines.registry.entry(engine)
+    if request.pin and not request.dry_run:
+        if not entry:
+            raise Busy("the engine was evicted as soon as it was built", "try again")
+        tree.cache.budget.admit(entry.files)
+        tree.cache.entries.pin(entry, True)
+        await tree.cache.index.flush()
+    files = tree.listing(revision).files if revision else []
+    report = [messages.FetchedFile(file.path, file.size, before is not None) for file in files]
+    return messages.Fetched(engine.path, "", report, entry is not None and entry.pinned)
+
+
+async def locate(tree: Tree, request: messages.Locate, client: Client) -> messages.Location:
+    engine, rest = await _find(tree, client, request.path)
+    return messages.Location(engine.path, "", "", "/".join(rest))
+
+
+async def log(tree: Tree, request: messages.EngineLog, client: Client) -> messages.Log:
+    engine, _ = await _find(tree, client, request.path)
+    kept = tree.engines.registry.log(engine)
+    new = kept[max(0, len(kept) - max(0, engine.log_end - request.start)) :]
+    return messages.Log(new.decode(errors="replace"), engine.log_end, bool(engine.activity))
+
+
+async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
+    require_trust(tree, client, "unpin engines")
+    engine, _ = await _find(tree, client, request.path)
+    if not (entry := tree.engines.registry.entry(engine)) or not entry.pinned:
+        return []
+    size, held = tree.cache.entries.cached(entry), len(entry.holds)
+    tree.cache.entries.pin(entry, False)
+    await tree.cache.index.flush()
+    private = engine.state.restricted
+    return [messages.Model(engine.path, "", [], size, size, entry.last_used, False, private, held)]
+
+
+async def remove(
+    tree: Tree, request: messages.Remove | messages.ForgetEngine, client: Client
+) -> messages.Removed:
+    require_trust(tree, client, "remove engines")
+    engine, _ = await _find(tree, client, request.path)
+    registry, forget = tree.engines.registry, isinstance(request, messages.ForgetEngine)
+    entry, before = registry.entry(engine), tree.cache.store.used
+    needing = [e.path for e in registry.engines.values() if e.spec.upstream == engine.spec.hash]
+    if engine.activity:
+        kept = [messages.Kept(engine.path, engine.activity)]
+    elif entry and entry.pinned:
+        kept = [messages.Kept(engine.path, "pinned; run modelfs unpin first")]
+    elif forget and needing:
+        kept = [messages.Kept(engine.path, f"the input of {other}") for other in needing]
+    elif not (kept := kept_open(registry.evict(engine))) and forget:
+        registry.forget(engine)
+    freed = before - tree.cache.store.used
+    await tree.cache.store.freed()
+    await tree.cache.index.flush()
+    return messages.Removed(freed, [] if kept else [engine.path], kept)
+
+
+async def state(tree: Tree, path: TreePath, client: Client) -> str:
+    """For `why`. Raises what a read would meet."""
+    engine, rest = await _find(tree, client, path)
+    engines, what = tree.engines, f"this {engine.spec.recipe} engine of {engine.spec.repo}"
+    if revision := engines.built(engine):
+        tree.number(revision, rest)
+        built = f"{what} is built ({format_size(revision.size)})"
+        try:
+            await engines.check_tools(engine)
+        except ModelfsError as error:
+            return f"{built}, but once it is evicted, {error}"
+        return built
+    if engine.activity:
+        return f"{what} is {engine.activity}"
+    await engines.check_tools(engine)
+    if failure := engines.failure(engine) or engines.obstacle(engine):
+        raise failure
+    return f"{what} is not built, and the first read will build it"

@@ -1,0 +1,1 @@
+"""Builds engines from models, once each, and keeps them in the cache."""

@@ -1,0 +1,157 @@
+"""One build: from held inputs to a whole engine in the cache."""
+
+import hashlib
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import trio
+import xxhash
+
+from modelfs.cache import Cache
+from modelfs.cache.blob import Blob, disk_cost
+from modelfs.cache.catalog import Revision, engine_key
+from modelfs.digest import Digest
+from modelfs.engines import outputs
+from modelfs.engines.registry import Engine, Registry
+from modelfs.engines.spec import MANIFEST, Spec
+from modelfs.engines.staging import Staging, staging
+from modelfs.engines.toolbox import Toolbox
+from modelfs.errors import Corrupt, ModelfsError, as_error
+from modelfs.listing import MAX_FILES, Item, Listing
+from modelfs.recipes import Recipe
+
+_LOOK_EVERY = 0.02  # seconds
+_SAVE_LOG_EVERY = 1
+
+
+class Builder:
+    def __init__(self, cache: Cache, registry: Registry, toolbox: Toolbox) -> None:
+        self._cache = cache
+        self._registry = registry
+        self._toolbox = toolbox
+
+    async def build(
+        self,
+        engine: Engine,
+        recipe: Recipe,
+        inputs: Mapping[str, Blob],
+        make_way: Callable[[], None],
+    ) -> Revision:
+        """`make_way` is called just before the new files enter the cache."""
+        spec = engine.spec
+        async with staging(self._cache) as stage:
+            stage.lay_out(inputs)
+            await stage.measure()
+            began = time.monotonic()
+            await self._run(engine, recipe, stage)
+            seconds = time.monotonic() - began
+            await stage.measure()
+            listing, files = await trio.to_thread.run_sync(_gather, spec, recipe, stage.out)
+            build_id = hashlib.sha256(listing.pack()).hexdigest()[:40]
+            revision = await self._cache.catalog.add(
+                engine_key(spec.hash, build_id), engine.state.restricted, time.time(), listing
+            )
+            make_way()
+            self._publish(engine, revision, files, stage, seconds)
+        return revision
+
+    async def _run(self, engine: Engine, recipe: Recipe, stage: Staging) -> None:
+        argv = recipe.argv(str(stage.model), str(stage.out), engine.spec.options)
+        largest = self._cache.budget.limit
+        status: int | None = None
+        failure: ModelfsError | None = None
+
+        async def watch() -> None:
+            nonlocal failure
+            try:
+                await self._watch(engine, stage)
+            except Exception as error:
+                failure = as_error(error)
+                nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.relative_deadline = recipe.timeout
+            nursery.start_soon(watch)
+            try:
+                status = await self._toolbox.run(
+                    recipe, argv, engine.write_log, stage.work, largest
+                )
+            except Exception as error:
+                failure = as_error(error)
+            nursery.cancel_scope.cancel()
+        if failure:
+            raise failure
+        if status is None:
+            raise ModelfsError(f"the builder did not end in its timeout of {recipe.timeout:g} s")
+        if status:
+            await stage.measure()
+            raise ModelfsError(_ending(status))
+
+    async def _watch(self, engine: Engine, stage: Staging) -> None:
+        saved, saved_at = 0, 0.0
+        while True:
+            began = time.monotonic()
+            await stage.measure()
+            if engine.log_end != saved and began - saved_at > _SAVE_LOG_EVERY:
+                self._registry.save_log(engine)
+                saved, saved_at = engine.log_end, began
+            await trio.sleep(max(_LOOK_EVERY, 4 * (time.monotonic() - began)))
+
+    def _publish(
+        self,
+        engine: Engine,
+        revision: Revision,
+        files: dict[Digest, Path],
+        stage: Staging,
+        seconds: float,
+    ) -> None:
+        """With no await, so that readers see all of the engine or none."""
+        store, entries = self._cache.store, self._cache.entries
+        stage.take(sum(disk_cost(digest.size) for digest in files))
+        old = self._registry.entry(engine)
+        pinned = old is not None and old.pinned
+        if old:
+            entries.pin(old, False)
+            self._registry.evict(engine)
+        for digest, path in files.items():
+            entry = entries.link(revision.key, digest)
+            if not store.intact(digest):
+                store.adopt(digest, path)
+            entries.reweigh(digest)
+        entry.seconds = engine.state.seconds = seconds
+        entries.touch(entry.key)
+        entries.pin(entry, pinned)
+        engine.state.revision = revision.key
+        self._cache.catalog.keep(revision)
+        self._cache.catalog.restrict_one(revision, engine.state.restricted)
+
+
+def _ending(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "the builder was killed, perhaps for lack of memory"
+    if status < 0:
+        return f"the builder died of a signal ({signal.strsignal(-status)})"
+    return f"the builder exited with status {status}"
+
+
+def _gather(spec: Spec, recipe: Recipe, out: Path) -> tuple[Listing, dict[Digest, Path]]:
+    files = outputs.collect(out, recipe.outputs)
+    if len(files) > MAX_FILES:
+        raise ModelfsError(f"the builder left over {MAX_FILES:,} files")
+    files[MANIFEST] = out.parent / MANIFEST
+    files[MANIFEST].write_bytes(spec.manifest())
+    digests = {path: _digest(spec, file) for path, file in files.items()}
+    try:
+        listing = Listing(Item(path, digest.size, digest) for path, digest in digests.items())
+    except Corrupt as error:
+        raise ModelfsError(f"the builder's output has {error.cause}") from None
+    return listing, {digest: files[path] for path, digest in digests.items()}
+
+
+def _digest(spec: Spec, path: Path) -> Digest:
+    """A fast hash is enough: with the engine's own in the name, no other engine shares the file."""
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return Digest.of("built", spec.hash[:32] + content, path.stat().st_size)

@@ -1,0 +1,127 @@
+"""The engines that the host knows, built or not. A spec stays until it is forgotten."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from modelfs.cache import Cache
+from modelfs.cache.catalog import Revision
+from modelfs.cache.entries import Entry, Hold
+from modelfs.engines.spec import Spec
+from modelfs.errors import Busy
+from modelfs.units import KIB
+
+MAX_SPECS = 10_000
+MAX_LOG = 64 * KIB
+
+
+class State(msgspec.Struct):
+    restricted: bool
+    revision: str | None = None  # the key of its last build's files
+    seconds: float | None = None
+    failure: str | None = None  # of the last build
+    failures: int = 0  # in a row
+    retry_at: float = 0
+
+
+@dataclass(eq=False)
+class Engine:
+    spec: Spec
+    state: State
+    activity: str | None = None  # "queued" or "building"
+    log: bytearray = field(default_factory=bytearray)  # the end of it, while it is building
+    log_end: int = 0
+
+    @property
+    def path(self) -> str:
+        return f"engines/{self.spec.hash}"
+
+    def write_log(self, data: bytes) -> None:
+        self.log += data
+        self.log_end += len(data)
+        del self.log[:-MAX_LOG]
+
+
+class Registry:
+    def __init__(self, cache: Cache) -> None:
+        self.engines: dict[str, Engine] = {}
+        self._cache = cache
+        for spec, state, end in cache.index.read("SELECT spec, state, length(log) FROM engines"):
+            engine = Engine(
+                msgspec.json.decode(spec, type=Spec), msgspec.json.decode(state, type=State)
+            )
+            engine.log_end = end
+            self.engines[engine.spec.hash] = engine
+        cache.catalog.on_restrict = self._restrict
+
+    def add(self, spec: Spec, restricted: bool) -> Engine:
+        """The same content from a public repo makes a private engine public, never the reverse."""
+        engine = self.engines.get(spec.hash)
+        if engine is None:
+            if len(self.engines) >= MAX_SPECS:
+                raise Busy(f"the host knows {MAX_SPECS:,} engines", "run modelfs engine forget")
+            engine = self.engines[spec.hash] = Engine(spec, State(restricted))
+        elif engine.spec != spec and (engine.state.restricted or not restricted):
+            # A build that is on disk names its repo in its manifest.
+            if engine.state.restricted and not restricted:
+                self.evict(engine)
+            engine.spec, engine.state.restricted = spec, restricted
+        else:
+            return engine
+        self.save(engine)
+        return engine
+
+    def save(self, engine: Engine) -> None:
+        if self.engines.get(engine.spec.hash) is engine:
+            self._cache.index.write(
+                "INSERT INTO engines VALUES (?1, ?2, ?3, x'') "
+                "ON CONFLICT DO UPDATE SET spec = ?2, state = ?3",
+                engine.spec.hash,
+                msgspec.json.encode(engine.spec).decode(),
+                msgspec.json.encode(engine.state).decode(),
+            )
+
+    def save_log(self, engine: Engine) -> None:
+        update = "UPDATE engines SET log = ? WHERE hash = ?"
+        self._cache.index.write(update, bytes(engine.log), engine.spec.hash)
+
+    def log(self, engine: Engine) -> bytes:
+        if engine.activity == "queued":
+            return b""
+        if engine.log or engine.activity:
+            return bytes(engine.log)
+        rows = self._cache.index.read("SELECT log FROM engines WHERE hash = ?", engine.spec.hash)
+        return b"".join(log for (log,) in rows)
+
+    def forget(self, engine: Engine) -> None:
+        del self.engines[engine.spec.hash]
+        self._cache.index.write("DELETE FROM engines WHERE hash = ?", engine.spec.hash)
+
+    def entry(self, engine: Engine) -> Entry | None:
+        return self._cache.entries.by_key.get(engine.state.revision or "/")
+
+    def built(self, engine: Engine) -> Revision | None:
+        """Its files, if every one is in the cache."""
+        cache, entry = self._cache, self.entry(engine)
+        if not entry or not (revision := cache.catalog.revisions.get(entry.key)):
+            return None
+        digests = (file.digest for file in cache.catalog.listing(revision).files)
+        return (
+            revision if all(d in entry.files and d in cache.store.blobs for d in digests) else None
+        )
+
+    def evict(self, engine: Engine) -> list[Hold]:
+        """Remove its files, unless some are held: then return those holds."""
+        if entry := self.entry(engine):
+            if entry.holds:
+                return list(entry.holds)
+            self._cache.entries.clear(entry)
+        return []
+
+    def _restrict(self, repo: str, restricted: bool) -> None:
+        for engine in self.engines.values():
+            if engine.spec.repo == repo and engine.state.restricted != restricted:
+                engine.state.restricted = restricted
+                self.save(engine)
+                if revision := self._cache.catalog.revisions.get(engine.state.revision or ""):
+                    self._cache.catalog.restrict_one(revision, restricted)
