@@ -2,7 +2,6 @@
 
 MAX_RANGE = 8  # blocks
 MIN_RANGE = 2
-REAL_READING = 12  # distinct blocks read before a file counts as being loaded
 
 
 def range_size(remaining: int, connections: int) -> int:
@@ -23,4 +22,12 @@ def around(taken: bytearray, block: int, size: int) -> range:
 
 def look_ahead(blocks_read: int) -> int:
     """How many blocks may be fetched for a reader who may want no more than a header."""
-    return 3 * blocks_read + 3 if blocks_read else 0
+    return 2 * blocks_read + 7 if blocks_read else 0
+
+
+def real_reading(blocks: int) -> int:
+    """How many distinct blocks of a file must be read for it to count as being loaded.
+
+    More for a large file, where a wrong guess costs more, and a GGUF header can be 20 MB.
+    """
+    return min(blocks, max(8, min(blocks // 32, 48)))

@@ -113,7 +113,7 @@ class Reader:
             return
         download.blocks_read.update(blocks)
         download.last_read = blocks.start
-        if len(download.blocks_read) >= min(plan.REAL_READING, block_count(self.file.digest.size)):
+        if len(download.blocks_read) >= plan.real_reading(block_count(self.file.digest.size)):
             download.loading = download.background = True
             self._scheduler.anticipate(self._siblings())
 
