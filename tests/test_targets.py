@@ -73,13 +73,29 @@ def test_names(text, path, monkeypatch):
         ("hf://spaces/o/n", "spaces are not supported"),
         ("s3://bucket/key", "s3:// targets are not supported"),
         ("ais://bucket/key", "ais:// targets are not supported"),
-        ("0123456789abcdef" * 2, "engines are not supported"),
+        ("engines/0123456789ab/../x", "not a file's path"),
         ("o/n\udcff", "not valid text"),
     ],
 )
 def test_refusals(text, words):
     with pytest.raises(BadInput, match=words):
         targets.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ("0123456789abcdef" * 4, f"engines/{'0123456789abcdef' * 4}"),
+        (" 0123456789AB/\n", "engines/0123456789ab"),
+        ("engines/0123456789ab/sub/model.onnx", "engines/0123456789ab/sub/model.onnx"),
+        ("engines/by-name/mine/o/n/main", "engines/by-name/mine/o/n/main"),
+        ("0123456789a", "models/0123456789a"),
+        ("models/0123456789ab", "models/0123456789ab"),
+        ("engines/v8", "models/engines/v8"),
+    ],
+)
+def test_engines_are_told_from_repos(text, path):
+    assert targets.parse(text).path == tuple(path.split("/"))
 
 
 def test_a_refusal_repeats_no_secret_from_a_url():

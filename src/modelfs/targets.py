@@ -1,4 +1,4 @@
-"""What a command's TARGET means: a repo id, a pasted URL or a path in a mount."""
+"""What a command's TARGET means: a repo id, a pasted URL, an engine's hash or a path in a mount."""
 
 import os
 import re
@@ -10,11 +10,13 @@ from urllib.parse import unquote
 from modelfs import mounts, names
 from modelfs.errors import BadInput
 
-_FORMS = "write owner/name[@rev], a Hub URL or a path in the mount"
+SHORT_HASH = 12
+
+_FORMS = "write owner/name[@rev], a Hub URL, an engine's hash or a path in the mount"
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _HUB_HOST = re.compile(r"(www\.)?(huggingface|hf)\.co/|[\w.-]+:\d+/", re.IGNORECASE)
 _OTHER_HOST = re.compile(r"[\w.-]+\.[a-z]{2,}/[^/@]+/[^/]", re.IGNORECASE)
-_ENGINE_HASH = re.compile(r"[0-9a-f]{16,64}")
+_ENGINE_HASH = re.compile(rf"[0-9a-fA-F]{{{SHORT_HASH},64}}")
 _NOT_MODELS = ("datasets", "spaces", "collections", "papers", "buckets")
 _PAGES_OF_A_REV = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits")
 _PAGES = (*_PAGES_OF_A_REV, "discussions")
@@ -39,7 +41,7 @@ def parse(text: str) -> Target:
 
 
 def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
-    """The path below the mount for a repo id or a URL."""
+    """The path below the mount for a repo id, a URL or an engine."""
     scheme = match[1].lower() if (match := _SCHEME.match(text)) else None
     rest = _SCHEME.sub("", text, count=1) if scheme else text
     base = _SCHEME.sub("", endpoint.strip()).rstrip("/")
@@ -51,8 +53,11 @@ def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
         return _from_url_path(rest.removeprefix(base))
     if scheme or _HUB_HOST.match(rest) or _OTHER_HOST.match(rest):
         return _from_url_path(rest.partition("/")[2])
-    if _ENGINE_HASH.fullmatch(text):
-        raise BadInput(f"{text} looks like an engine hash, and engines are not supported", _FORMS)
+    match _components(text):
+        case [hash_] if _ENGINE_HASH.fullmatch(hash_):
+            return (names.ENGINES, hash_.lower())
+        case [names.ENGINES, top, *rest] if top == "by-name" or _ENGINE_HASH.fullmatch(top):
+            return (names.ENGINES, top.lower(), *_file(rest))
     return _from_id(text)
 
 

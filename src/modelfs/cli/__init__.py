@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from modelfs.cli import fetch, install, manage, mount, output, report
+from modelfs.cli import engine, fetch, install, manage, mount, output, report
 from modelfs.errors import BadInput, ModelfsError
 
 
@@ -23,6 +23,7 @@ from modelfs.errors import BadInput, ModelfsError
         report.status,
         report.why,
         report.path,
+        engine.engine,
         install.install,
     ],
 )
@@ -30,8 +31,8 @@ from modelfs.errors import BadInput, ModelfsError
 def modelfs() -> None:
     """Hugging Face models at plain paths.
 
-    A TARGET is owner/name[@rev], a Hub URL or a path in the mount. Where there are several
-    mounts, MODELFS_MOUNT chooses one.
+    A TARGET is owner/name[@rev], a Hub URL, an engine's hash or a path in the mount. Where
+    there are several mounts, MODELFS_MOUNT chooses one.
     """
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from modelfs.cli import output, progress
 from modelfs.cli.options import json_option, target_argument
 from modelfs.control import client
-from modelfs.control.messages import Choice, Fetched, Option, Prefetch
+from modelfs.control.messages import Choice, Fetched, FetchedFile, Option, Prefetch
 from modelfs.errors import BadInput
 from modelfs.targets import Target
 from modelfs.units import format_size
@@ -44,7 +44,7 @@ def _command(name: str, summary: str, pin: bool) -> click.Command:
 
 
 prefetch = _command("prefetch", "Fetch what a loader needs, and wait for it.", pin=False)
-pin = _command("pin", "Fetch like prefetch, and keep the files from eviction.", pin=True)
+pin = _command("pin", "Fetch like prefetch, and keep the revision from eviction.", pin=True)
 
 
 def _fetch(daemon: client.Client, request: Prefetch, as_json: bool) -> None:
@@ -54,8 +54,6 @@ def _fetch(daemon: client.Client, request: Prefetch, as_json: bool) -> None:
         if isinstance(answer, Fetched):
             break
         request = replace(request, include=tuple(_choose(answer, as_json).include))
-    for warning in answer.warnings:
-        output.note(f"modelfs: warning: {warning}")
     output.result(as_json, answer, _summary(answer, request))
 
 
@@ -95,15 +93,19 @@ def _summary(fetched: Fetched, request: Prefetch) -> Iterator[str]:
     if request.dry_run:
         rows = [(format_size(f.size), f.path, "cached" if f.cached else "") for f in fetched.files]
         yield from output.table(rows, right=(0,))
-    facts = [
-        output.count(len(fetched.files), "file"),
-        format_size(sum(file.size for file in fetched.files)),
-    ]
-    if new:
-        verb = "would fetch" if request.dry_run else "fetched"
-        facts.append(f"{verb} {format_size(sum(file.size for file in new))}")
-    else:
+    facts = (
+        [output.count(len(fetched.files), "file"), _size(fetched.files)] if fetched.files else []
+    )
+    if fetched.files and not new:
         facts.append("already cached")
+    elif not fetched.commit:  # an engine
+        facts.append("would build" if request.dry_run else "built")
+    else:
+        facts.append(f"{'would fetch' if request.dry_run else 'fetched'} {_size(new)}")
     if fetched.pinned:
         facts.append("pinned")
     yield f"{output.revision(fetched.repo, fetched.commit)}: {', '.join(facts)}"
+
+
+def _size(files: list[FetchedFile]) -> str:
+    return format_size(sum(file.size for file in files))

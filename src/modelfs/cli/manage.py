@@ -15,7 +15,7 @@ from modelfs.units import format_size
 @target_argument
 @json_option
 def unpin(target: Target, as_json: bool) -> None:
-    """Let a model be evicted again.
+    """Let a model or an engine be evicted again.
 
     Without a revision, this unpins every revision.
     """
@@ -28,12 +28,16 @@ def unpin(target: Target, as_json: bool) -> None:
 @target_argument
 @json_option
 def rm(target: Target, as_json: bool) -> None:
-    """Remove a model from the cache.
+    """Remove a model or an engine from the cache.
 
     Without a revision, this removes every revision. What is open or pinned is kept.
     """
     removal = client.find(target.mount).call(Remove(target.path), Removed)
-    lines = [f"removed {name}" for name in removal.removed]
+    report_removal(removal, "removed", as_json)
+
+
+def report_removal(removal: Removed, verb: str, as_json: bool) -> None:
+    lines = [f"{verb} {name}" for name in removal.removed]
     output.result(as_json, removal, [*lines, f"freed {format_size(removal.freed)}"])
     for kept in removal.kept:
         output.note(f"modelfs: kept {kept.path}: {kept.reason}")

@@ -4,5 +4,10 @@ import click
 
 from modelfs import targets
 
-target_argument = click.argument("target", callback=lambda _, __, text: targets.parse(text))
+
+def parse_target(_: click.Context, __: click.Parameter, text: str) -> targets.Target:
+    return targets.parse(text)
+
+
+target_argument = click.argument("target", callback=parse_target)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")

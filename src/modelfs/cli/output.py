@@ -1,6 +1,9 @@
 """Results on stdout, everything else on stderr, and no control characters in either."""
 
+import os
+import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import click
 import msgspec
@@ -16,6 +19,18 @@ def result(as_json: bool, document: object, lines: Iterable[str]) -> None:
     else:
         for line in lines:
             say(line)
+
+
+def path(as_json: bool, document: object, found: Path) -> None:
+    """A script gets the path's very bytes."""
+    if as_json or os.isatty(1):
+        result(as_json, document, [str(found)])
+    else:
+        click.echo(os.fsencode(found))
+
+
+def aside(line: str) -> None:
+    click.secho(f"  ({printable(line)})", dim=True)
 
 
 def say(line: str) -> None:
@@ -50,11 +65,16 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
 
 
 def revision(repo: str, commit: str) -> str:
-    return f"{repo}@{commit[:SHORT_COMMIT]}"
+    """An engine has no commit."""
+    return f"{repo}@{commit[:SHORT_COMMIT]}" if commit else repo
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def ago(when: float | None) -> str:
+    return f"{span(time.time() - when)} ago" if when else "never"
 
 
 def span(seconds: float) -> str:

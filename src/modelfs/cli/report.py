@@ -1,8 +1,5 @@
 """`modelfs ls`, `status`, `why` and `path`: the commands that change nothing."""
 
-import os
-import time
-
 import click
 import msgspec
 
@@ -10,7 +7,6 @@ from modelfs import names
 from modelfs.cli import output
 from modelfs.cli.options import json_option, target_argument
 from modelfs.control import client, messages
-from modelfs.errors import printable
 from modelfs.targets import Target
 from modelfs.units import format_size
 
@@ -41,7 +37,7 @@ def _model_row(model: messages.Model) -> tuple[str, ...]:
         ",".join(ref.name for ref in model.refs) or "-",
         format_size(model.cached),
         format_size(model.size),
-        f"{output.span(time.time() - model.last_used)} ago" if model.last_used else "never",
+        output.ago(model.last_used),
         ", ".join(filter(None, states)),
     )
 
@@ -86,8 +82,10 @@ def why(target: Target, as_json: bool) -> None:
     """Explain why a path fails, or say what state it is in."""
     found = client.find(target.mount).call(messages.Explain(target.path), messages.Explanation)
     verdict = "ok" if found.ok else found.errno or "failed"
-    lines = [f"{found.path}: {verdict}: {found.cause}", found.remedy]
+    lines = [f"{found.path}: {verdict}: {found.cause}", "" if found.ok else found.remedy]
     output.result(as_json, found, filter(None, lines))
+    if found.ok and found.remedy and not as_json:
+        output.aside(found.remedy)
     raise click.exceptions.Exit(found.exit_code)
 
 
@@ -96,16 +94,15 @@ def why(target: Target, as_json: bool) -> None:
 @click.option("--named", is_flag=True, help="End in a unique folder name, with the model's in it.")
 @json_option
 def path(target: Target, named: bool, as_json: bool) -> None:
-    """Print a model's path in the mount."""
+    """Print a model's or an engine's path in the mount."""
     daemon = client.find(target.mount)
     place = daemon.call(messages.Locate(target.path), messages.Location)
-    if named:
+    if not place.rev:  # an engine
+        parts = [place.repo]
+    elif named:
         owner, _, name = place.repo.rpartition("/")
-        parts = [owner, f"{name}@{place.commit}".replace(".", "%2E")]
+        parts = [names.MODELS, owner, f"{name}@{place.commit}".replace(".", "%2E")]
     else:
-        parts = [place.repo, names.encode(place.rev)]
-    found = daemon.folder().joinpath(names.MODELS, *parts, place.file)
-    if as_json:
-        output.result(as_json, {"path": str(found), **msgspec.structs.asdict(place)}, ())
-    else:
-        click.echo(printable(str(found)) if os.isatty(1) else os.fsencode(found))
+        parts = [names.MODELS, place.repo, names.encode(place.rev)]
+    found = daemon.folder().joinpath(*parts, place.file)
+    output.path(as_json, {"path": str(found), **msgspec.structs.asdict(place)}, found)
