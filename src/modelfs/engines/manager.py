@@ -136,16 +136,16 @@ class Engines:
             revision = await self._builder.build(
                 engine, self._config.recipes[recipe], inputs, make_way
             )
-        except trio.Cancelled:
-            state.failure, state.failures, state.retry_at = *before, 0
-            self.registry.save(engine)
-            raise
         except Exception as error:
             self._note_failure(engine, as_error(error).cause)
             engine.activity = None
             failure = self.failure(engine) or as_error(error)
             log.warning("%s: %s", engine.path, failure)
             raise failure from None
+        except BaseException:  # the daemon is stopping
+            state.failure, state.failures, state.retry_at = *before, 0
+            self.registry.save(engine)
+            raise
         log.info("built %s in %.1f s", engine.path, state.seconds)
         self._obstacles.drop(engine.spec.hash)
         state.failures = 0
