@@ -17,10 +17,12 @@ import select
 import signal
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 _DAEMON = 0  # brings the plan, takes the outcome, and closes when the build must end
+_BINDS = "folder", "file"
 
 _NEWNS, _NEWIPC, _NEWUSER, _NEWPID, _NEWNET = 1 << 17, 1 << 27, 1 << 28, 1 << 29, 1 << 30
 _MS_NOSUID_NODEV, _MS_BIND, _MS_REC, _MS_PRIVATE = 6, 1 << 12, 1 << 14, 1 << 18
@@ -51,22 +53,16 @@ class _Failure(Exception):
     """A cause and a remedy."""
 
 
-class _Doing:
-    """Puts words to an OSError."""
-
-    def __init__(self, what: str, remedy: str = "") -> None:
-        self._what, self._remedy = what, remedy
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: object, _trace: object) -> None:
-        if isinstance(error, OSError):
-            raise _Failure(f"cannot {self._what}: {error.strerror}", self._remedy)
+@contextmanager
+def _doing(what: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _Failure(f"cannot {what}: {error.strerror}", remedy) from None
 
 
-def _making_namespaces() -> _Doing:
-    return _Doing(
+def _making_namespaces() -> AbstractContextManager[None]:
+    return _doing(
         "make the namespaces of the builder's sandbox",
         "run modelfs as root, or allow user namespaces (sysctl user.max_user_namespaces; "
         "on Ubuntu, kernel.apparmor_restrict_unprivileged_userns)",
@@ -95,7 +91,7 @@ def _report(outcome: int | tuple[str, ...]) -> None:
 
 def _live(role: Callable[[], None]) -> NoReturn:
     try:
-        with _Doing("make the builder's sandbox"):
+        with _doing("make the builder's sandbox"):
             role()
     except _Failure as failure:
         _report(failure.args)
@@ -156,43 +152,47 @@ def _is_unmapped(pid: int) -> bool:
 
 
 def _arrange_mounts(plan: Plan) -> None:
-    """Neither O_PATH nor mount(2) sends a request to a FUSE mount at the end of the path."""
-    steps = []
-    for kind, path, source, _ in plan.steps:
-        try:
-            if kind in ("folder", "file"):
-                source = f"/proc/self/fd/{os.open(source, os.O_PATH)}"
-        except FileNotFoundError:  # removed since it was planned
-            continue
-        steps.append((kind, path, source))
-    for kind, path, source in steps:
-        with _Doing(f"set up {path} in the builder's sandbox"):
-            _apply(kind, path, source)
-    with _Doing("make the builder's sandbox read-only", "builds need Linux 5.12 or later"):
+    with _doing("make the builder's sandbox read-only", "builds need Linux 5.12 or later"):
         _set_attributes("/", _AT_RECURSIVE, add=_ATTR_RDONLY)
-    for _, path, _, writable in plan.steps:
+    steps = []
+    for kind, path, source, writable in plan.steps:
+        try:
+            # Neither O_PATH nor mount(2) sends a request to a FUSE mount at the end of the path.
+            found = os.open(source if kind in _BINDS else path, os.O_PATH | os.O_NOFOLLOW)
+        except (FileNotFoundError, PermissionError):  # the builder could not reach it either
+            continue
+        steps.append((kind, path, f"/proc/self/fd/{found}" if kind in _BINDS else source, writable))
+    for kind, path, source, _ in steps:
+        with _doing(f"set up {path} in the builder's sandbox"):
+            _apply(kind, path, source)
+    for kind, path, _, writable in steps:
         if writable:
             _set_attributes(path, 0, remove=_ATTR_RDONLY)
-    with _Doing("give the builder its own /proc", "in a container, run modelfs as root"):
+        elif kind == "empty":
+            with suppress(FileNotFoundError):
+                _set_attributes(path, 0, add=_ATTR_RDONLY)
+    with _doing("give the builder its own /proc", "in a container, run modelfs as root"):
         _call("mount", "proc", "/proc", "proc", _MS_NOSUID_NODEV, None)
 
 
 def _apply(kind: str, path: str, source: str) -> None:
+    if kind == "empty":
+        return _cover(path, source)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     if kind == "link":
-        os.makedirs(os.path.dirname(path), exist_ok=True)
         return os.symlink(source, path)
-    try:
-        os.close(os.open(path, os.O_PATH))
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+    with suppress(FileExistsError):
         (os.mknod if kind == "file" else os.mkdir)(path)
-    if kind != "empty":
-        _call("mount", source, path, None, _MS_BIND | _MS_REC, None)
-        return None
+    _call("mount", source, path, None, _MS_BIND | _MS_REC, None)
+
+
+def _cover(path: str, options: str) -> None:
     try:
-        _call("mount", "tmpfs", path, "tmpfs", _MS_NOSUID_NODEV, source)
+        _call("mount", "tmpfs", path, "tmpfs", _MS_NOSUID_NODEV, options)
     except NotADirectoryError:
         _call("mount", os.devnull, path, None, _MS_BIND, None)
+    except FileNotFoundError:  # removed a moment ago
+        pass
 
 
 def _set_attributes(path: str, flags: int, add: int = 0, remove: int = 0) -> None:
@@ -269,11 +269,11 @@ def _execute(plan: Plan) -> None:
     size = min(plan.max_file_size, sys.maxsize if most == resource.RLIM_INFINITY else most)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with _Doing(f"enter {plan.cwd} in the builder's sandbox"):
+    with _doing(f"enter {plan.cwd} in the builder's sandbox"):
         os.chdir(plan.cwd)
     daemon = os.dup(_DAEMON)  # like every descriptor but 0, 1 and 2, it closes on exec
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with _Doing(
+    with _doing(
         f"run {plan.program} in the builder's sandbox",
         f"user {plan.uid} must be able to run it and its interpreter; "
         "list their folders in the recipe's `reads` if they are inside a closed one",
