@@ -174,7 +174,7 @@ def test_mirrors(mount, hub, mirror, ignore_range):
     hub.reset_counts()
     with mapper(fs.model("acme/big") / "model.safetensors") as child:
         assert hashes(child) == [sha(weights)]
-    assert hub.sent() < 1.5 * len(weights)
+    assert hub.sent() == len(weights)
 
 
 def test_a_mirror_that_ignores_range_and_resets_is_read_again_from_its_start(mount, hub):

@@ -1,5 +1,6 @@
 """A file's bytes from the Hub: resolved once, then fetched by ranges from its signed URL."""
 
+import posixpath
 import re
 import threading
 from importlib.metadata import version
@@ -16,6 +17,7 @@ from modelfs.recent import Recent
 
 _REMEMBER_DENIAL = 10  # seconds
 _REMEMBER_LOCATION = 60
+_REMEMBER_UNSEEKABLE = 300  # finding it out wastes the start of every parallel request
 _STALE_SIGNATURE = (400, 401, 403, 404, 410)
 
 
@@ -28,6 +30,7 @@ class HubFiles:
         self._agent = f"modelfs/{version('modelfs')}"
         self._denied = Recent[str, tuple[object, Denied]]()
         self.locations = Recent[str, str]()  # loaders open a file several times
+        self.unseekable = Recent[str, bool]()  # by suffix: a CDN may ignore Range for text alone
 
     def source(self, repo: str, commit: str, path: str, size: int) -> "HubFile":
         return HubFile(self, f"{self.gate.endpoint}/{repo}/resolve/{commit}/{quote(path)}", size)
@@ -60,7 +63,8 @@ class HubFiles:
 
 class HubFile:
     def __init__(self, files: HubFiles, url: str, size: int) -> None:
-        self.seekable = True
+        self._suffix = posixpath.splitext(url)[1]
+        self.seekable = not files.unseekable.get(self._suffix)
         self._files = files
         self._url = url
         self._size = size
@@ -105,6 +109,10 @@ class HubFile:
             body.abort()
             body.close()
 
+    def _cannot_seek(self) -> None:
+        self.seekable = False
+        self._files.unseekable.put(self._suffix, True, _REMEMBER_UNSEEKABLE)
+
     def _locate(self, stale: str | None) -> str:
         """Asked with no Range, since a URL signed for one range serves no other."""
         with self._locating:
@@ -131,13 +139,13 @@ class HubFile:
             if span.groups() in [(str(start), str(end - 1), n) for n in (str(self._size), "*")]:
                 return start
         elif response.status == 206 and not whole:
-            self.seekable = False
+            self._cannot_seek()
             raise RangeIgnored
         elif response.length_remaining in (None, self._size) or (
             "Content-Encoding" in response.headers
         ):
             if not whole:
-                self.seekable = False
+                self._cannot_seek()
                 if start:
                     raise RangeIgnored
             return 0
