@@ -8,6 +8,7 @@ import signal
 import socket
 import stat
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,6 +56,15 @@ own = socket.create_server(("127.0.0.1", 0))
 print(reaches(socket.AF_INET, own.getsockname()),
       reaches(socket.AF_INET, ("127.0.0.1", int(sys.argv[1]))),
       reaches(socket.AF_UNIX, "\\0" + sys.argv[2]))
+"""
+
+# Takes all 16 of a process's Landlock layers, so that the launcher finds none, as on an old kernel.
+WITHOUT_LANDLOCK = """
+import ctypes, os, struct, sys
+call, rules = ctypes.CDLL(None).syscall, struct.pack("3Q", 0, 0, 1)
+for _ in range(16):
+    call(446, call(444, rules, len(rules), 0), 0)
+os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
@@ -191,7 +201,8 @@ def test_setting_up_never_waits_for_the_mount(daemon, mount):
     os.kill(served.pid, signal.SIGSTOP)
     try:
         reads = [served.path / "models/a", daemon.root / "models/b"]
-        assert daemon.sh("echo ran", mount=served.path, reads=reads) == ["ran"]
+        script = "echo ran" if daemon.kind == "root" else f"ls {served.path}; echo ran"
+        assert daemon.sh(script, mount=served.path, reads=reads) == ["ran"]
     finally:
         os.kill(served.pid, signal.SIGCONT)
 
@@ -314,3 +325,23 @@ def test_a_host_without_user_namespaces_says_so(public_tmp):
     forbid = 'echo 0 > /proc/sys/user/max_user_namespaces; exec "$@"'
     daemon.command = ["unshare", "--map-root-user", "sh", "-ec", forbid, "sh", *daemon.command]
     assert "allow user namespaces" in daemon.run("true")[1]
+
+
+def test_root_needs_no_user_namespace(public_tmp, tmp_path):
+    daemon = Daemon("root", public_tmp)
+    jailed = 'mount --rbind / "$0"; exec /usr/sbin/chroot "$0" "$@"'  # where none can be made
+    daemon.command = ["unshare", "--mount", "sh", "-ec", jailed, tmp_path, *daemon.command]
+    script = "id -u; grep ^Cap /proc/self/status | cut -f 2 | uniq"
+    assert daemon.sh(script) == [str(NOBODY), "0" * 16]
+
+
+def test_without_landlock_only_root_gives_a_builder_the_network(daemon):
+    daemon.command = [sys.executable, "-c", WITHOUT_LANDLOCK, *daemon.command]
+    _, outcome = daemon.run("true", network=True)
+    assert outcome == "0" if daemon.kind == "root" else "Linux 6.12" in outcome
+
+
+def test_a_builder_can_start_a_rootless_container_that_sees_no_more(daemon):
+    container = ["unshare", "--map-root-user", "--mount", "--pid", "--fork", "--mount-proc"]
+    script = 'id -u; mount --bind ../in /mnt; cat /mnt/sub/weights; umount -l "$0" 2>&-; ls "$0"'
+    assert daemon.run(*container, "sh", "-c", script, daemon.cache) == (["0", "a", "staging"], "0")
