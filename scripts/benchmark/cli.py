@@ -10,16 +10,19 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .cold import measure_cold
-from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, RCLONES, Arena
+from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
+from .engines import measure_engines
+from .eviction import measure_eviction
 from .header import measure_header
 from .models import Model, write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
+from .waiters import measure_waiters
 from .warm import measure_warm
 from .workers import BenchmarkError, start_readers
 
-SECTIONS = ("cold", "warm", "header")
+SECTIONS = ("cold", "warm", "header", "engines", "waiters", "eviction")
 SHAPES = ((1024, 4), (334, 1), (640, 40))
 
 
@@ -38,43 +41,54 @@ def main() -> int:
 
 def _run(options: argparse.Namespace) -> list[Target]:
     names = _available(options.contenders, options.rclone)
+    sections = set(options.sections) - {"eviction"}
     targets = []
     with (
         tempfile.TemporaryDirectory(prefix="modelfs-bench-", dir=options.dir) as folder,
         start_origin() as origin,
         start_readers() as readers,
     ):
-        arena = Arena(origin, readers, Path(folder).resolve(), options.rclone)
+        arena = Arena(origin, readers, Path(folder).resolve(), options.rclone, options.thorough)
         print_machine(arena.scratch, options.rclone)
         for number, (mib, shards) in enumerate(options.shapes):
-            if not names:
+            if number and not options.all_shapes:
+                names = [name for name in names if name == MODELFS]
+                sections &= {"cold", "warm"}
+            if not names or not sections:
                 break
             model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
             origin.publish(model.repo, model.folder)
-            targets += _measure(arena, model, names, options)
+            targets += _measure(arena, model, names, sections, options)
             shutil.rmtree(model.folder)
-            if not options.all_shapes:
-                names = [name for name in names if name == MODELFS]
+    if "eviction" in options.sections:
+        targets += measure_eviction(options.seeds)
     return targets
 
 
 def _measure(
-    arena: Arena, model: Model, names: Sequence[str], options: argparse.Namespace
+    arena: Arena,
+    model: Model,
+    names: Sequence[str],
+    sections: set[str],
+    options: argparse.Namespace,
 ) -> list[Target]:
     mounts = [name for name in names if name in MOUNTS]
+    # Incomplete files are served with or without passthrough.
+    cold = [name for name in names if name != MODELFS_SERVED or MODELFS not in names]
     targets = []
-    if "cold" in options.sections:
-        peer_repeats = options.peer_repeats or options.repeats
-        repeats = {name: options.repeats if name == MODELFS else peer_repeats for name in names}
-        if MODELFS in names:
-            # Incomplete files are served with or without passthrough.
-            repeats.pop(MODELFS_SERVED, None)
+    if "cold" in sections:
         for link in options.links:
-            targets += measure_cold(arena, model, link, options.patterns, repeats)
-    if "warm" in options.sections and mounts:
+            targets += measure_cold(arena, model, link, cold, options.patterns, options.repeats)
+    if "warm" in sections and mounts:
         targets += measure_warm(arena, model, mounts, options.patterns, options.warm_repeats)
-    if "header" in options.sections and mounts:
-        targets += measure_header(arena, model, mounts, options.links)
+    if "header" in sections and mounts:
+        targets += measure_header(arena, model, [n for n in cold if n in mounts], options.links)
+    if "engines" in sections and MODELFS in names:
+        targets += measure_engines(
+            arena, model, options.patterns, options.repeats, options.warm_repeats
+        )
+    if "waiters" in sections and MODELFS in names:
+        targets += measure_waiters(arena, model, options.waiters, options.repeats)
     return targets
 
 
@@ -126,10 +140,25 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MIB/SHARDS",
         help=f"models to load (default: {' '.join(f'{mib}/{count}' for mib, count in SHAPES)})",
     )
-    add("--all-shapes", action="store_true", help="run the peers on every shape, not the first")
-    add("--repeats", type=_positive, default=3, help="cold runs (default: 3)")
-    add("--peer-repeats", type=_positive, help="cold runs of the peers (default: --repeats)")
-    add("--warm-repeats", type=_positive, default=21, help="warm turns (default: 21)")
+    add(
+        "--all-shapes",
+        action="store_true",
+        help="run everything on every shape (default: after the first, only modelfs cold and warm)",
+    )
+    add(
+        "--repeats",
+        type=_positive,
+        default=3,
+        help="cold runs, builds and rounds of waiters (default: 3)",
+    )
+    add("--warm-repeats", type=_positive, default=61, help="warm turns (default: 61)")
+    add(
+        "--thorough",
+        action="store_true",
+        help=f"repeat a peer's case even once it has taken {PEER_SECONDS} s",
+    )
+    add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
+    add("--seeds", type=_positive, default=5, help="traces for eviction (default: 5)")
     add("--rclone", type=_program, default=shutil.which("rclone"), help="default: from PATH")
     add("--dir", default="/var/tmp", help="scratch space on a real disk (default: /var/tmp)")
     add("--strict", action="store_true", help="exit with 1 if a target is missed")

@@ -29,13 +29,18 @@ class Run:
 
 
 def measure_cold(
-    arena: Arena, model: Model, link: str, patterns: Sequence[Pattern], repeats: Mapping[str, int]
+    arena: Arena,
+    model: Model,
+    link: str,
+    names: Sequence[str],
+    patterns: Sequence[Pattern],
+    repeats: int,
 ) -> list[Target]:
-    """`repeats` has the number of runs for each contender. The contenders take turns."""
+    """The contenders take turns."""
     runs: dict[tuple[str, Pattern], list[Run]] = defaultdict(list)
     arena.readers.load(model, model.folder, "read")
-    for turn, name, pattern in product(range(max(repeats.values())), repeats, patterns):
-        if turn < repeats[name]:
+    for _, name, pattern in product(range(repeats), names, patterns):
+        if arena.has_time(name, (run.seconds for run in runs[name, pattern])):
             run = _run(arena, model, link, name, pattern)
             progress(f"cold, {model.title}, {link}, {name}, {pattern}: {run.seconds:.2f} s")
             runs[name, pattern].append(run)

@@ -3,7 +3,7 @@
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,7 @@ DOWNLOADERS = {
     "hf_transfer": ("huggingface_hub.hf_api", "hf_transfer"),
 }
 CONTENDERS = (*MOUNTS, *DOWNLOADERS)
+PEER_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -51,28 +52,38 @@ class Arena:
     readers: Readers
     scratch: Path
     rclone: str | None
+    thorough: bool
+
+    def has_time(self, name: str, spent: Iterable[float]) -> bool:
+        """Whether to repeat a case. A slow peer's is not, so that a whole run stays short."""
+        return self.thorough or name == MODELFS or sum(spent) < PEER_SECONDS
 
     @contextmanager
-    def start(self, name: str, model: Model) -> Iterator[Running]:
+    def start(self, name: str, model: Model, config: str | None = None) -> Iterator[Running]:
+        """`config` is for modelfs."""
         with (
             tempfile.TemporaryDirectory(dir=self.scratch) as root,
-            self._open(name, model, Path(root)) as running,
+            self._open(name, model, Path(root), config) as running,
         ):
             yield running
 
-    def _open(self, name: str, model: Model, root: Path) -> AbstractContextManager[Running]:
+    def _open(
+        self, name: str, model: Model, root: Path, config: str | None
+    ) -> AbstractContextManager[Running]:
         url = self.origin.url()
         if name in RCLONES:
             assert self.rclone
             return _rclone(self.rclone, RCLONES[name], url, model, root)
         if name in DOWNLOADERS:
             return _downloader(name, url, model, root)
-        return _modelfs(name == MODELFS, url, model, root)
+        return _modelfs(name == MODELFS, url, model, root, config)
 
 
 @contextmanager
-def _modelfs(passthrough: bool, url: str, model: Model, root: Path) -> Iterator[Running]:
-    with Mount(root, url, passthrough=passthrough) as mount:
+def _modelfs(
+    passthrough: bool, url: str, model: Model, root: Path, config: str | None
+) -> Iterator[Running]:
+    with Mount(root, url, passthrough=passthrough, config=config) as mount:
         try:
             yield Running(mount.model(model.repo), mount.cache, mount.pid, daemon=mount)
         except BenchmarkError as error:

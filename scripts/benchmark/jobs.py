@@ -5,6 +5,7 @@ The arguments name modules to import before the worker says that it is ready.
 
 import importlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -30,6 +31,21 @@ def header(path: str, method: str) -> Timing:
         with safetensors.safe_open(path, "numpy") as tensors:
             names = tensors.keys()
     return Timing(start, time.monotonic(), len(names))
+
+
+def reopen(path: str, count: int) -> Timing:
+    """Unlike a read of a cached file, each open is the daemon's work."""
+    start = time.monotonic()
+    for _ in range(count):
+        os.close(os.open(path, os.O_RDONLY))
+    return Timing(start, time.monotonic())
+
+
+def first_byte(path: str) -> Timing:
+    start = time.monotonic()
+    with open(path, "rb", buffering=0) as file:
+        size = len(file.read(1))
+    return Timing(start, time.monotonic(), size)
 
 
 def snapshot_download(repo: str, folder: str) -> Timing:
@@ -60,6 +76,8 @@ def hf_transfer(repo: str, folder: str) -> Timing:
 JOBS: dict[str, Callable[..., Timing]] = {
     "load": load,
     "header": header,
+    "reopen": reopen,
+    "first_byte": first_byte,
     "snapshot_download": snapshot_download,
     "hf_transfer": hf_transfer,
 }

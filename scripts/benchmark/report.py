@@ -20,6 +20,10 @@ class Target:
     met: bool
 
 
+def gb_a_second(size: int, seconds: float) -> str:
+    return f"{size / seconds / 1e9:.1f}"
+
+
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 

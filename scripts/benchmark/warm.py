@@ -1,7 +1,7 @@
 """Loads of a cached model, in turns with the same files on local disk."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,13 @@ from statistics import median
 from .contenders import MODELFS, Arena, Running
 from .models import Model
 from .patterns import Pattern
-from .report import Target, print_table, progress
+from .report import Target, gb_a_second, print_table, progress
 from .workers import BenchmarkError
 
 MIN_SPEED_RATIO = 0.95
 MAX_COPIES = 1.1
 FIRST_READS = 3
+PAIR_NOTE = "GB/s through the mount / on local disk: medians, with the number of turns."
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,15 @@ class Pair:
 
     local: float
     mount: float
+    turns: int
 
     @property
     def ratio(self) -> float:
         return self.local / self.mount
+
+    def describe(self, size: int) -> str:
+        rates = f"{gb_a_second(size, self.mount)} / {gb_a_second(size, self.local)}"
+        return f"{rates} = {self.ratio:.2f}x ({self.turns})"
 
 
 @dataclass(frozen=True)
@@ -42,21 +48,25 @@ def measure_warm(
     arena: Arena, model: Model, names: Sequence[str], patterns: Sequence[Pattern], repeats: int
 ) -> list[Target]:
     results = {name: _run(arena, model, name, patterns, repeats) for name in names}
-    _print(model, patterns, repeats, results.values())
+    _print(model, patterns, results.values())
     if MODELFS not in results:
         return []
     ours = results[MODELFS]
     return [
-        Target(
-            f"warm speed, {model.title}",
-            f"at least {MIN_SPEED_RATIO}x local disk",
-            ", ".join(f"{pattern} {pair.ratio:.2f}x" for pattern, pair in ours.pairs.items()),
-            all(pair.ratio >= MIN_SPEED_RATIO for pair in ours.pairs.values()),
-        ),
+        speed_target(f"warm speed, {model.title}", ours.pairs),
         Target(
             f"copies in RAM, {model.title}", "1", f"{ours.copies:.2f}", ours.copies < MAX_COPIES
         ),
     ]
+
+
+def speed_target(subject: str, pairs: Mapping[Pattern, Pair]) -> Target:
+    return Target(
+        subject,
+        f"at least {MIN_SPEED_RATIO}x local disk",
+        ", ".join(f"{pattern} {pair.ratio:.2f}x" for pattern, pair in pairs.items()),
+        all(pair.ratio >= MIN_SPEED_RATIO for pair in pairs.values()),
+    )
 
 
 def _run(
@@ -72,8 +82,8 @@ def _run(
         arena.readers.load(model, running.folder, "read")
         filled = arena.origin.traffic(quiet=0.5).sent
 
-        copies = _read_back(arena, model, running, patterns)
-        pairs = {p: _compare(arena, model, running.folder, p, repeats) for p in patterns}
+        copies = read_back(arena, model, running, patterns)
+        pairs = {p: compare(arena, name, model, running.folder, p, repeats) for p in patterns}
         first_reads = []
         for _ in range(FIRST_READS):
             _drop(running.folder / shard.name for shard in model.shards)
@@ -83,7 +93,7 @@ def _run(
         return Result(label, pairs, median(first_reads), copies)
 
 
-def _read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[Pattern]) -> float:
+def read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[Pattern]) -> float:
     """Refill the page cache for both sides in one way, and give the mount's copies in RAM.
 
     How a file entered the page cache sets the size of its folios, and so the speed of mmap.
@@ -100,12 +110,16 @@ def _read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[
     return (_page_cache_size() - before) / model.size
 
 
-def _compare(arena: Arena, model: Model, folder: Path, pattern: Pattern, repeats: int) -> Pair:
+def compare(
+    arena: Arena, name: str, model: Model, folder: Path, pattern: Pattern, repeats: int
+) -> Pair:
     times: dict[Path, list[float]] = {model.folder: [], folder: []}
     for turn in range(repeats):
+        if not arena.has_time(name, times[folder]):
+            break
         for side in reversed(times) if turn % 2 else times:
             times[side].append(_seconds(arena, model, side, pattern))
-    return Pair(median(times[model.folder]), median(times[folder]))
+    return Pair(median(times[model.folder]), median(times[folder]), len(times[folder]))
 
 
 def _seconds(arena: Arena, model: Model, folder: Path, pattern: Pattern) -> float:
@@ -123,22 +137,17 @@ def _page_cache_size() -> int:
     return int(Path("/proc/meminfo").read_text().partition("\nCached:")[2].split()[0]) * 1024
 
 
-def _print(
-    model: Model, patterns: Sequence[Pattern], repeats: int, results: Iterable[Result]
-) -> None:
-    def rate(seconds: float) -> str:
-        return f"{model.size / seconds / 1e9:.1f}"
-
+def _print(model: Model, patterns: Sequence[Pattern], results: Iterable[Result]) -> None:
     note = (
-        f"GB/s through the mount / on local disk, median of {repeats} turns each. A first read has "
+        f"{PAIR_NOTE} A first read has "
         "the cache's file in the page cache, but not the mount's. Copies in RAM is the growth of "
         "the host's page cache over the model's size."
     )
     rows = [
         (
             result.label,
-            *(f"{rate(p.mount)} / {rate(p.local)} = {p.ratio:.2f}x" for p in result.pairs.values()),
-            rate(result.first_read),
+            *(pair.describe(model.size) for pair in result.pairs.values()),
+            gb_a_second(model.size, result.first_read),
             f"{result.copies:.2f}",
         )
         for result in results

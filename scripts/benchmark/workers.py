@@ -4,9 +4,11 @@ import json
 import select
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from .models import Model
 from .patterns import RANKS, Pattern, Timing, ranks_of
@@ -19,10 +21,11 @@ class BenchmarkError(Exception):
 
 
 class Worker:
-    def __init__(self, process: subprocess.Popen[str]):
-        assert process.stdin and process.stdout
+    """The other end of `benchmark.jobs`. It has ended if `process` has."""
+
+    def __init__(self, process: subprocess.Popen[str], jobs: IO[str], answers: IO[str]):
         self.pid = process.pid
-        self._process, self._input, self._output = process, process.stdin, process.stdout
+        self._process, self._input, self._output = process, jobs, answers
         self._line()
 
     def submit(self, job: str, *arguments: object) -> None:
@@ -36,9 +39,13 @@ class Worker:
         return self.result()
 
     def _line(self) -> str:
-        if not select.select([self._output], [], [], JOB_SECONDS)[0]:
-            raise BenchmarkError(f"a worker gave no answer in {JOB_SECONDS} s")
-        if not (line := self._output.readline()):
+        deadline = time.monotonic() + JOB_SECONDS
+        while not (ready := select.select([self._output], [], [], 1)[0]):
+            if self._process.poll() is not None:
+                break
+            if time.monotonic() > deadline:
+                raise BenchmarkError(f"a worker gave no answer in {JOB_SECONDS} s")
+        if not ready or not (line := self._output.readline()):
             raise BenchmarkError(f"a worker exited with {self._process.wait()}")
         return line
 
@@ -55,7 +62,8 @@ def start_worker(*modules: str, env: Mapping[str, str] | None = None) -> Iterato
         text=True,
     ) as process:
         try:
-            yield Worker(process)
+            assert process.stdin and process.stdout
+            yield Worker(process, process.stdin, process.stdout)
         finally:
             process.kill()
 
