@@ -24,10 +24,10 @@ def order(items: Iterable[T], now: float, facts: Callable[[T], Facts]) -> list[T
     known = [(item, facts(item)) for item in items]
     quickest = max((_rate(each) for _, each in known), default=0) or 1
 
-    def rank(each: Facts) -> tuple[float, float]:
-        idle = max(0, now - each.last_used)
-        waste = float("inf") if idle >= ABANDONED else idle * (_rate(each) or quickest)
-        return -waste, each.last_used
+    def rank(each: Facts) -> tuple[bool, float, float]:
+        idle = now - each.last_used
+        waste = idle * (_rate(each) or quickest) if 0 < idle < ABANDONED else 0
+        return idle < ABANDONED, -waste, each.last_used
 
     return [item for item, _ in sorted(known, key=lambda pair: rank(pair[1]))]
 
