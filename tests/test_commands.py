@@ -26,6 +26,7 @@ from modelfs.control import client
 from modelfs.control.messages import GetStatus, Status
 from modelfs.errors import BadInput, NoDaemon
 from tests.support.faults import Stall
+from tests.support.readers import eventually
 
 MB = 10**6
 MODELFS = [sys.executable, "-m", "modelfs"]
@@ -105,6 +106,8 @@ def test_version():
         (["rm", "s3://bucket/key"], "not supported"),
         (["mount", "unused", "--limit", "lots"], "--limit: 'lots' is not a size"),
         (["mount", ""], "empty"),
+        (["engine", "add", "mine", "o/n", "-o", "batch"], "write -o key=value"),
+        (["engine", "biuld", "o/n"], "biuld"),
     ],
 )
 def test_bad_input_is_one_line(args, words):
@@ -283,7 +286,8 @@ def test_refresh_moves_a_branch_whose_newer_commit_waits(commit, hub, mount):
 
 
 def test_why_exits_as_the_path_fares(fs):
-    assert ": ok: " in fs.cli("why", fs.model(REPO) / "config.json").stdout
+    verdict, aside = fs.cli("why", fs.model(REPO) / "config.json").stdout.splitlines()
+    assert ": ok: " in verdict and aside.startswith("  (only a write would fail")
     done = fs.cli("why", fs.model(REPO) / "vocab.txt", check=False)
     assert done.returncode == 3 and ": ENOENT: " in done.stdout
     assert fs.json("why", "acme/missing", check=False)["errno"] == "ENOENT"
@@ -322,6 +326,61 @@ def test_a_dead_or_missing_daemon(fs):
     fs.abort()
     done = fs.cli("status", check=False)
     assert done.returncode == 9 and "not a modelfs mount" in done.stderr
+
+
+COPY = r"""
+[recipes.copy]
+command = ["sh", "-c", '''
+    printf '\033[1mcopying\033[0m\r%s \033]0;title\a\n' "$2"
+    sleep "$3"
+    cp "$0/config.json" "$1" && echo copied
+''', "{model}", "{out}", "{note}", "{pause}"]
+version = ["echo", "1.0"]
+options = { note = "none", pause = 0 }
+"""
+
+
+@pytest.fixture
+def engines(commit, mount):
+    return mount(config=COPY)
+
+
+def test_an_engine_from_add_to_forget(engines, hub, commit):
+    fs = engines
+    added = fs.json("engine", "add", "copy", REPO, "-o", "note=a=b")
+    path, short = fs.path / "engines" / added["hash"], added["hash"][:12]
+    assert (added["path"], added["options"]["note"]) == (str(path), "a=b")
+    assert fs.cli("engine", "add", "copy", fs.model(REPO), "-onote=a=b").stdout == f"{path}\n"
+    assert fs.cli("path", f"engines/{short}/config.json").stdout == f"{path}/config.json\n"
+    assert fs.cli("prefetch", short, "--dry-run").stdout == f"engines/{path.name}: would build\n"
+    assert (fs.json("engine", "ls"), hub.sent()) == ([added], 0)
+
+    assert fs.cli("engine", "build", short).stdout == f"{path}\n"
+    assert fs.cli("pin", path).stdout.endswith(" B, already cached, pinned\n")
+    row = (
+        rf"{short} +copy +{REPO}@{commit[:12]} +\d+ B +\d+ s +\d+ s ago +built, pinned +note=a=b .*"
+    )
+    assert re.fullmatch(row, fs.cli("engine", "ls").stdout.splitlines()[1])
+    done = fs.cli("engine", "forget", short, check=False)
+    assert done.returncode == 8 and "pinned" in done.stderr
+
+    assert fs.cli("unpin", short).stdout == f"unpinned engines/{path.name}\n"
+    assert fs.cli("rm", short).stdout.startswith(f"removed engines/{path.name}\n")
+    assert fs.cli("prefetch", short).stdout.endswith(" B, built\n")
+    assert fs.cli("engine", "forget", short).stdout.startswith(f"forgot engines/{path.name}\n")
+    assert fs.json("engine", "ls") == []
+    assert fs.cli("engine", "build", short, check=False).returncode == 3
+
+
+def test_a_log_is_followed_until_the_build_ends_and_cannot_drive_the_terminal(engines):
+    path = engines.json("engine", "add", "copy", REPO, "-o", "pause=3")["path"]
+    with terminal(engines, "engine", "build", path) as user:
+        eventually(lambda: "copying" in engines.cli("engine", "log", path).stdout)
+        followed = engines.cli("engine", "log", "-f", path).stdout
+        assert followed == "copying\nnone \\x1b]0;title\\x07\ncopied\n"
+        user.expect(path[-20:])
+    log = engines.json("engine", "log", "-f", path)
+    assert log["text"].endswith("title\a\ncopied\n") and not log["active"]
 
 
 def listed(point, device="0:50", source="socket", owner=0):

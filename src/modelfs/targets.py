@@ -56,8 +56,8 @@ def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
     match _components(text):
         case [hash_] if _ENGINE_HASH.fullmatch(hash_):
             return (names.ENGINES, hash_.lower())
-        case [names.ENGINES, top, *rest] if top == "by-name" or _ENGINE_HASH.fullmatch(top):
-            return (names.ENGINES, top.lower(), *_file(rest))
+        case [names.ENGINES, top, *below] if top == "by-name" or _ENGINE_HASH.fullmatch(top):
+            return (names.ENGINES, top.lower(), *_file(below))
     return _from_id(text)
 
 

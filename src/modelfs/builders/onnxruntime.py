@@ -34,4 +34,6 @@ def build(options: Options) -> None:
 
 
 def _has_external_data(model: Path) -> bool:
-    return any(path.is_file() and path.suffix != ".onnx" for path in model.rglob("*"))
+    return any(
+        path.is_file() and path.suffix not in (".onnx", ".json") for path in model.rglob("*")
+    )

@@ -26,9 +26,8 @@ def from_tables(tables: object) -> dict[str, Recipe]:
     recipes = {}
     for name in dict.fromkeys([*builtin.BUILT_IN, *given]):
         with at(f"recipes.{name}"):
-            recipes[_name(name)] = _recipe(
-                name, _inherited(name, given) | _table(given.get(name, {}))
-            )
+            _name(name)
+            recipes[name] = _recipe(name, _inherited(name, given) | _table(given.get(name, {})))
     for name, recipe in recipes.items():
         if recipe.input is not None and recipe.input not in recipes:
             raise BadInput(
