@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support.readers import eventually, settled
+from tests.support.readers import MIB, content, eventually, settled
 
 EAGER = 'branch_ttl = "0s"\nbranch_hold = "0s"'
 PAST_LEASE = 1.2
@@ -96,3 +96,15 @@ def test_a_branch_deleted_upstream_keeps_its_cached_commit(mount, hub):
     hub.delete("acme/tiny")
     time.sleep(PAST_LEASE)
     assert (fs.model("acme/tiny") / "one").read_text() == "one 1"
+
+
+def test_a_branch_holds_still_when_what_its_load_has_read_is_evicted(mount, hub):
+    hub.commit("acme/big", {"one": content(6 * MIB), "two": b"two 1"})
+    hub.commit("acme/other", {"one": content(6 * MIB, 1)})
+    fs = mount(limit="9MiB", config='branch_ttl = "0s"')
+    (fs.model("acme/big") / "one").read_bytes()
+    (fs.model("acme/other") / "one").read_bytes()
+    assert [model["repo"] for model in fs.json("ls") if model["cached"]] == ["acme/other"]
+    hub.commit("acme/big", version(2))
+    time.sleep(PAST_LEASE)
+    assert (fs.model("acme/big") / "two").read_text() == "two 1"

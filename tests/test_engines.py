@@ -135,7 +135,7 @@ def test_a_wrong_recipe_or_option_lists_the_right_ones(mount, hub):
 
 
 def test_stages_are_cached_on_their_own(mount):
-    second = 'cat "$1/engine" > "$2/final"; echo "$3" >> "$2/final"'
+    second = 'cat "$1"/* > "$2/final"; echo "$3" >> "$2/final"'
     config = recipe("upper") + recipe("tag", second, "{tag}", input="upper", options={"tag": "a"})
     fs = mount(config=config)
     assert (add(fs, "tag") / "final").read_text() == "CONFIGa\n"

@@ -20,6 +20,7 @@ FAULTS = {
         'for n in $(seq 99); do head -c 1M /dev/zero > "$2/$n"; sleep 0.01; done',
         "outgrew",
     ),
+    "leaves a vast hole": ('for n in engine 2 3; do truncate -s 29M "$2/$n"; done', "outgrew"),
     "fills its scratch": ('head -c 500M /dev/zero > "$TMPDIR/x"', "outgrew"),
 }
 

@@ -231,3 +231,37 @@ def test_why_has_different_words_for_each_cause(mount, hub):
         assert f"{why['errno']}: {why['cause']}; {why['remedy']}" in fs.log()
         causes.add(why["cause"])
     assert len(causes) == len(expected)
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+def test_a_mirror_that_refuses_for_a_moment_is_no_sigbus(mount, hub, status):
+    hub.mirror = True
+    with mapper(mount().model("acme/tiny") / "model.safetensors", gated=True) as child:
+        child.stdout.readline()
+        refusal = hub.fault("any", Status(status), times=1)
+        assert hashes(child) == [sha(WEIGHTS)]
+    assert refusal.hits == 1
+
+
+def test_a_bare_404_is_soon_forgotten(mount, hub):
+    fs = mount()
+    outage = hub.fault("any", Status(404))
+    assert not os.path.isdir(fs.model("acme/tiny"))
+    outage.clear()
+    eventually(lambda: os.path.isdir(fs.model("acme/tiny")), seconds=15)
+
+
+def test_a_slow_link_is_no_stall(mount, hub):
+    weights = content(5 * MIB)
+    hub.commit("acme/slow", {"model.safetensors": weights})
+    hub.shape(per_connection=250e3)
+    fs = mount(config='stall_timeout = "1s"')
+    assert (fs.model("acme/slow") / "model.safetensors").read_bytes() == weights
+    assert hub.sent() == len(weights)
+
+
+def test_why_judges_a_folder_by_what_a_loader_needs(mount, hub):
+    hub.commit("acme/both", {"model.safetensors": content(MIB), "tf_model.h5": WEIGHTS})
+    fs = mount(limit="20MiB")
+    assert fs.json("why", fs.model("acme/both"))["ok"]
+    assert fs.json("why", fs.model("acme/both").parent)["remedy"].endswith("acme/both/main")

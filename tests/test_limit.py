@@ -109,13 +109,21 @@ def test_a_header_read_evicts_nothing_for_bytes_that_it_does_not_fetch(mount, hu
     assert cached(fs) == {"old", "new"}
 
 
-def test_a_refused_file_evicts_nothing(mount, hub):
-    publish(hub, old=6, new=3)
-    fs = mount(limit="9MiB")
+@pytest.mark.parametrize("size", [3, 7])
+@pytest.mark.parametrize(
+    ("kind", "fault", "code"),
+    [
+        ("resolve", Status(403, {"X-Error-Code": "GatedRepo"}), errno.EACCES),
+        ("cdn", Status(503), errno.EIO),
+    ],
+)
+def test_a_file_that_never_comes_evicts_nothing(mount, hub, size, kind, fault, code):
+    publish(hub, old=6, new=size)
+    fs = mount(limit="9MiB", config='open_timeout = "0.5s"\nread_timeout = "0.5s"')
     load(fs, "old")
-    hub.fault("resolve", Status(403, {"X-Error-Code": "GatedRepo"}))
-    with fails(errno.EACCES):
-        weights(fs, "new").open()
+    hub.fault(kind, fault)
+    with fails(code):
+        weights(fs, "new").read_bytes()
     assert cached(fs) == {"old"}
 
 
@@ -135,6 +143,7 @@ def test_a_mapping_outlives_its_descriptor_eviction_and_an_outage(mount, hub, pa
         threading.Timer(2, outage.clear).start()
         assert hashes(child) == [sha(content(40 * MIB, "mapped"))]
     assert (outage.hits > 0) != warm
+    eventually(lambda: fs.json("rm", "acme/mapped", check=False)["freed"] > 40 * MIB)
 
 
 def test_a_pin_outlives_pressure_and_a_restart(mount, hub):

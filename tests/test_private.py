@@ -118,3 +118,14 @@ def test_the_cache_folder_is_closed_to_others(mount):
     fs.cache.mkdir(mode=0o755)
     load(fs.start(), "acme/open")
     assert stat.S_IMODE(fs.cache.stat().st_mode) == 0o700
+
+
+def test_a_private_commit_stays_closed_when_its_name_goes_public(mount, hub):
+    fs = mount(env={"HF_TOKEN": TOKEN})
+    old = hub.repo("acme/secret").refs["main"]
+    load(fs, "acme/secret")
+    hub.delete("acme/secret")
+    hub.commit("acme/secret", {"config.json": b"clean"})
+    fs.cli("refresh", "acme/secret")
+    assert run(*as_user(), "cat", fs.model("acme/secret") / "config.json").stdout == b"clean"
+    assert b"denied" in run(*as_user(), "cat", fs.model("acme/secret", old) / "config.json").stderr

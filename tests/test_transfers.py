@@ -96,7 +96,9 @@ def test_small_shards_are_anticipated_from_the_second_one(mount, hub):
     assert hub.sent() == MIB
     second.read_bytes()
     settled(fs)
-    assert hub.sent() == 20 * MIB
+    assert hub.sent() == 6 * MIB
+    assert {name: (first.parent / name).read_bytes() for name in files} == files
+    assert (hub.sent(), hub.count("resolve")) == (20 * MIB, 20)
 
 
 def test_content_is_shared_between_repos_and_revisions(mount, hub):
@@ -165,3 +167,18 @@ def test_a_download_resumes_after_the_daemon_ends(mount, hub, how):
     fs.restart()
     assert path.read_bytes() == BIG
     assert 0 < sum(last - first for first, last in ranges(hub)) < 110 * MIB
+
+
+def test_rm_of_the_repo_that_began_a_shared_download_leaves_nothing_behind(mount, hub):
+    weights = content(40 * MIB)
+    for repo in ("acme/first", "acme/second"):
+        hub.commit(repo, {"model.safetensors": weights})
+    fs = mount()
+    first = (fs.model("acme/first") / "model.safetensors").open("rb")
+    with (fs.model("acme/second") / "model.safetensors").open("rb") as second:
+        first.close()
+        fs.cli("rm", "acme/first")
+        assert second.read() == weights
+    settled(fs)
+    assert fs.json("rm", "acme/second")["freed"] > len(weights)
+    assert os.listdir(fs.cache / "blobs") == []

@@ -15,7 +15,7 @@ import trio
 
 from modelfs import logs, mounts, notify
 from modelfs.cache import Cache, open_cache
-from modelfs.config import Config
+from modelfs.config import SYSTEM_FILE, Config
 from modelfs.control import commands
 from modelfs.control.report import MountState
 from modelfs.control.server import Server
@@ -30,6 +30,7 @@ from modelfs.units import format_size
 
 log = logging.getLogger(__name__)
 
+_SERVICE_SECRETS = [SYSTEM_FILE.with_name(name) for name in ("token", "environment")]
 _SAVE_ON_EXIT = 30  # seconds
 
 
@@ -41,6 +42,7 @@ def run(mountpoint: Path, config: Config) -> None:
     _check_apart(point, config.cache_dir)
     hub = Hub(config)
     device.prepare(point)
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when a file that we lease is opened
     os.umask(0o077)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -70,12 +72,13 @@ async def _main(point: Path, config: Config, cache: Cache, hub: Hub) -> None:
             tree = Tree(
                 hub,
                 scheduler,
-                Toolbox(point, [config.cache_dir, *hub.gate.secrets()], nursery),
+                Toolbox(point, [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS], nursery),
                 nursery,
             )
             server = Server(tree.access)
             with mounted(point, server.name, tree, nursery) as session:
                 nursery.start_soon(scheduler.run)
+                nursery.start_soon(cache.mapped.run)
                 answer = partial(commands.answer, tree, partial(_state, point, session))
                 nursery.start_soon(server.run, answer)
                 nursery.start_soon(_end_on_signal, signals, session)

@@ -17,14 +17,18 @@ MIB = 1 << 20
 NOBODY = 65534
 
 # Touches every page of the files from many threads, then prints each file's SHA-256.
+# As real loaders do, and Python's mmap does not, it keeps no descriptor.
 MAPPER = """
-import hashlib, mmap, os, random, sys
+import ctypes, hashlib, os, random, sys
 from concurrent.futures import ThreadPoolExecutor
 threads, gate, *paths = sys.argv[1:]
-views = []
+libc, views = ctypes.CDLL(None), []
+libc.mmap.restype = ctypes.c_void_p
 for path in paths:
     with open(path, "rb") as file:
-        views.append(memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+        size = os.path.getsize(path)
+        address = libc.mmap(None, ctypes.c_size_t(size), 1, 2, file.fileno(), ctypes.c_long(0))
+        views.append(memoryview((ctypes.c_char * size).from_address(address)))
 print("mapped", flush=True)
 if gate == "gated":
     sys.stdin.readline()

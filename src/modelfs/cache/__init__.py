@@ -9,6 +9,7 @@ from modelfs.cache.budget import Budget
 from modelfs.cache.catalog import Catalog
 from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
+from modelfs.cache.mapped import Mapped
 from modelfs.cache.store import Store
 from modelfs.config import Config
 
@@ -18,6 +19,7 @@ class Cache:
     index: Index
     store: Store
     entries: Entries
+    mapped: Mapped
     budget: Budget
     catalog: Catalog
 
@@ -27,8 +29,9 @@ def open_cache(config: Config) -> Iterator[Cache]:
     with folder.claim(config.cache_dir), closing(Index(config.cache_dir)) as index:
         store = Store(config.cache_dir, index)
         entries = Entries(store, index)
-        budget = Budget(store, entries, config.limit, config.min_free)
+        mapped = Mapped(store, entries)
+        budget = Budget(store, entries, mapped, config.limit, config.min_free)
         try:
-            yield Cache(index, store, entries, budget, Catalog(index, entries, budget))
+            yield Cache(index, store, entries, mapped, budget, Catalog(index, entries, budget))
         finally:
             entries.save_all()

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from modelfs.cache import eviction, worth
 from modelfs.cache.blob import Blob, disk_cost
 from modelfs.cache.entries import Entries, Entry
+from modelfs.cache.mapped import Mapped
 from modelfs.cache.store import Store
 from modelfs.digest import Digest
 from modelfs.errors import NoSpace
@@ -27,10 +28,16 @@ Group = tuple[Entry, Sequence[Digest]]
 
 class Budget:
     def __init__(
-        self, store: Store, entries: Entries, limit: int | None, min_free: int | None
+        self,
+        store: Store,
+        entries: Entries,
+        mapped: Mapped,
+        limit: int | None,
+        min_free: int | None,
     ) -> None:
         self._store = store
         self._entries = entries
+        self._mapped = mapped
         self._promised = 0
         self.link_rate = 100e6  # bytes a second, until the scheduler has measured it
         self._last_ceiling = 0  # spares each warm open the measuring
@@ -71,13 +78,17 @@ class Budget:
         elif entries.reserved + need > self._capacity():
             raise self._no_room(need)
 
-    def claim(self, key: str, blob: Blob, blocks: range) -> None:
-        """Pay for blocks that are about to be written to a file of the entry `key`."""
+    def would_evict(self, blob: Blob, blocks: range) -> bool:
+        return self._store.price(blob, blocks) > self.available()
+
+    def claim(self, blob: Blob, blocks: range) -> None:
+        """Pay for blocks that are about to be written."""
         price = self._store.price(blob, blocks)
         if blob.digest in self._entries.held:
             self._make_room(price, self._groups())
         else:
-            self._make_spare_room(price, self._groups(colder_than=self._entries.by_key[key]))
+            owner = max(self._entries.owners[blob.digest], key=lambda entry: entry.last_used)
+            self._make_spare_room(price, self._groups(colder_than=owner))
         self._store.claim(blob, blocks)
         self._entries.reweigh(blob.digest)
 
@@ -119,6 +130,7 @@ class Budget:
 
         Work that no reader waits for names its own entry, and only displaces colder, idle ones.
         """
+        self._mapped.sweep()
         protected = self._entries.protected
         entries = self.first_to_go(self._entries.by_key.values())
         for entry in entries:

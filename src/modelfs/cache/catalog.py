@@ -73,7 +73,7 @@ class Catalog:
         self.repos: dict[str, dict[str, Revision]] = {}  # by lower-case id, then commit
         # A forgotten revision may still be somebody's working directory or bind mount.
         self._alive = weakref.WeakValueDictionary[str, Revision]()
-        self.on_restrict: Callable[[str, bool], None] = lambda repo, restricted: None
+        self.on_restrict: Callable[[str, str, bool], None] = lambda *_: None
         self._index = index
         self._entries = entries
         self._budget = budget
@@ -123,10 +123,13 @@ class Catalog:
         if revision.key not in self.revisions:
             self._store(revision)
 
-    def restrict(self, repo: str, restricted: bool) -> None:
+    def restrict(self, repo: str, commit: str, restricted: bool) -> None:
+        """A private repo closes all its commits. A public one opens only the commit that was seen,
+        since its history may have been rewritten, or its name taken again."""
         for revision in self.repos.get(repo.lower(), {}).values():
-            self.restrict_one(revision, restricted)
-        self.on_restrict(repo, restricted)
+            if restricted or revision.commit == commit:
+                self.restrict_one(revision, restricted)
+        self.on_restrict(repo, commit, restricted)
 
     def restrict_one(self, revision: Revision, restricted: bool) -> None:
         if revision.restricted != restricted:

@@ -1,5 +1,6 @@
 """Who uses which content. An entry is the unit of eviction: a revision or an engine."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from modelfs.cache.blob import disk_cost
 from modelfs.cache.index import Index
 from modelfs.cache.store import Store
 from modelfs.digest import Digest
+from modelfs.recent import Recent
 
 UNCLAIMED = ""  # the entry of files that a crash left with no other
 _SAVE_EVERY = 5  # seconds between writes of one entry's last use
@@ -28,9 +30,6 @@ class Entry:
         """Whether even its closed files are safe from eviction."""
         return self.pinned or (self.seconds is not None and bool(self.holds))
 
-    def is_in_use(self, within: float) -> bool:
-        return bool(self.holds) or self.pinned or time.time() - self.last_used < within
-
 
 @dataclass(eq=False, slots=True)
 class Hold:
@@ -49,6 +48,7 @@ class Entries:
         self.held = Counter[Digest]()
         self.protected: dict[Digest, int] = {}  # bytes of each file that eviction cannot get back
         self.reserved = 0  # their sum
+        self._departed = Recent[str, Entry]()
         self._store = store
         self._index = index
         self._load()
@@ -113,13 +113,14 @@ class Entries:
         self.touch(key)
         return hold
 
-    def release(self, hold: Hold) -> None:
+    def release(self, hold: Hold, *, touch: bool = True) -> None:
         hold.entry.holds.remove(hold)
         self.held[hold.digest] -= 1
         if not self.held[hold.digest]:
             del self.held[hold.digest]
         self._reweigh_hold(hold)
-        self.touch(hold.entry.key)
+        if touch:
+            self.touch(hold.entry.key)
         self.tidy(hold.digest)
 
     def touch(self, key: str) -> None:
@@ -134,6 +135,11 @@ class Entries:
         for digest in entry.files:
             self.reweigh(digest)
         self._drop_if_empty(entry)
+
+    def is_in_use(self, key: str, within: float) -> bool:
+        """Whether a load may be under way. That outlasts the eviction of what it has read."""
+        entry = self.by_key.get(key) or self._departed.get(key) or Entry(key)
+        return bool(entry.holds) or entry.pinned or time.time() - entry.last_used < within
 
     def cached(self, entry: Entry) -> int:
         return sum(blob.present for blob in map(self._store.blobs.get, entry.files) if blob)
@@ -175,5 +181,5 @@ class Entries:
 
     def _drop_if_empty(self, entry: Entry) -> None:
         if not entry.files and not entry.pinned:
-            del self.by_key[entry.key]
+            self._departed.put(entry.key, self.by_key.pop(entry.key), math.inf)
             self._index.write("DELETE FROM entries WHERE key = ?", entry.key)

@@ -60,7 +60,10 @@ class Index:
                 self._writer.executescript(_SCHEMA)
             self._reader = sqlite3.connect(self._path, check_same_thread=False)
         except sqlite3.Error as error:
-            raise ModelfsError(f"cannot open the index {self._path}: {error}") from None
+            raise ModelfsError(
+                f"cannot open the index {self._path}: {error}",
+                "if damaged, move index.db* away: cached files stay, pins and engine specs go",
+            ) from None
         self._thread = threading.Thread(target=self._work, name="index", daemon=True)
         self._thread.start()
 

@@ -15,6 +15,7 @@ from modelfs.tree.root import Tree
 async def answer(
     tree: Tree, mount: Callable[[], report.MountState], request: messages.Request, client: Client
 ) -> object:
+    tree.cache.mapped.sweep()
     of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
     match request:
         case messages.AddEngine():

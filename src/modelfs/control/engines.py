@@ -1,5 +1,7 @@
 """The `engine` commands, and the other commands where their target is an engine."""
 
+import codecs
+
 from modelfs import names
 from modelfs.control import messages
 from modelfs.control.lookup import find, require_trust
@@ -65,7 +67,9 @@ async def add(tree: Tree, request: messages.AddEngine, client: Client) -> messag
     target = await find(tree, client, request.path)
     if target.path:
         raise BadInput("an engine is built from a model, not from a part of one")
-    engine = await tree.engines.planner.add(request.recipe, target.revision, request.options)
+    engine = await tree.engines.planner.add(
+        request.recipe, target.revision, request.options, replace=client.trusted
+    )
     tree.engines.drop_if_used_up(engine, 0)
     await tree.cache.index.flush()
     return describe(tree, engine)
@@ -119,7 +123,8 @@ async def log(tree: Tree, request: messages.EngineLog, client: Client) -> messag
     engine, _ = await _find(tree, client, request.path)
     kept = tree.engines.registry.log(engine)
     new = kept[max(0, len(kept) - max(0, engine.log_end - request.start)) :]
-    return messages.Log(new.decode(errors="replace"), engine.log_end, bool(engine.activity))
+    text, used = codecs.utf_8_decode(new, "replace", not engine.activity)
+    return messages.Log(text, engine.log_end - len(new) + used, bool(engine.activity))
 
 
 async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:

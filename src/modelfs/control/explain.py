@@ -1,8 +1,9 @@
 """`why`: what an access to a path would meet now, or else what the last one met."""
 
 import errno
+from contextlib import suppress
 
-from modelfs import names
+from modelfs import names, selection
 from modelfs.control import engines, messages
 from modelfs.control.lookup import Target, find
 from modelfs.control.server import Client
@@ -35,12 +36,15 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
                 path = asked
                 break
         else:
-            if missing and (target.is_file or not _in_use(tree, target)):
-                await _try(tree, target, max(missing.values(), key=lambda file: file.size))
+            if needed := [missing[name] for name in _needed(tree, target) if name in missing]:
+                await _try(tree, target, max(needed, key=lambda file: file.size))
     except ModelfsError as error:
         code = errno.errorcode[error.errno]
         return messages.Explanation(path, False, code, error.cause, error.remedy, error.exit_code)
-    return messages.Explanation(path, True, None, _state(target, missing), _READ_ONLY, 0)
+    remark = _READ_ONLY
+    if target.place.path != request.path[: len(target.place.path)]:
+        remark = f"a loader's path ends in a revision: {path}/{names.DEFAULT_REV}"
+    return messages.Explanation(path, True, None, _state(target, missing), remark, 0)
 
 
 def _is_cached(tree: Tree, file: Item) -> bool:
@@ -48,9 +52,15 @@ def _is_cached(tree: Tree, file: Item) -> bool:
     return blob is not None and blob.verified
 
 
-def _in_use(tree: Tree, target: Target) -> bool:
-    """Then what is missing is most likely a format that nobody here reads."""
-    return target.revision.key in tree.cache.entries.by_key
+def _needed(tree: Tree, target: Target) -> list[str]:
+    """The files that a loader would open. Of a model in use, it has opened what it needs."""
+    if target.is_file:
+        return [target.path]
+    if target.revision.key in tree.cache.entries.by_key:
+        return []
+    with suppress(NotFound):
+        return selection.choose({file.path: file.size for file in target.files}).files
+    return []
 
 
 async def _try(tree: Tree, target: Target, item: Item) -> None:

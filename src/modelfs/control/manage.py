@@ -32,7 +32,6 @@ async def remove(tree: Tree, request: messages.Remove, client: Client) -> messag
         if entry and entry.pinned:
             kept.append(messages.Kept(revision.path(), "pinned; run modelfs unpin first"))
             continue
-        tree.scheduler.cancel(revision.key)
         holds = _release(tree, entry, target) if entry else []
         kept += kept_open(holds)
         if not holds and not target.path:

@@ -48,7 +48,10 @@ class Builder:
             await self._run(engine, recipe, stage)
             seconds = time.monotonic() - began
             await stage.measure()
-            listing, files = await trio.to_thread.run_sync(_gather, spec, recipe, stage.out)
+            found = await trio.to_thread.run_sync(_collect, spec, recipe, stage.out)
+            # Sparse files take their full size once they are counted as content.
+            stage.fit(sum(disk_cost(file.stat().st_size) for file in set(found.values())))
+            listing, files = await trio.to_thread.run_sync(_list, spec, found)
             build_id = hashlib.sha256(listing.pack()).hexdigest()[:40]
             revision = await self._cache.catalog.add(
                 engine_key(spec.hash, build_id), engine.state.restricted, time.time(), listing
@@ -109,7 +112,6 @@ class Builder:
     ) -> None:
         """With no await, so that readers see all of the engine or none."""
         store, entries = self._cache.store, self._cache.entries
-        stage.take(sum(disk_cost(digest.size) for digest in files))
         old = self._registry.entry(engine)
         pinned = old is not None and old.pinned
         if old:
@@ -120,6 +122,7 @@ class Builder:
             if not store.intact(digest):
                 store.adopt(digest, path)
             entries.reweigh(digest)
+        stage.take(0)
         entry.seconds = engine.state.seconds = seconds
         entries.touch(entry.key)
         entries.pin(entry, pinned)
@@ -136,13 +139,18 @@ def _ending(status: int) -> str:
     return f"the builder exited with status {status}"
 
 
-def _gather(spec: Spec, recipe: Recipe, out: Path) -> tuple[Listing, dict[Digest, Path]]:
+def _collect(spec: Spec, recipe: Recipe, out: Path) -> dict[str, Path]:
     files = outputs.collect(out, recipe.outputs)
     if len(files) > MAX_FILES:
         raise ModelfsError(f"the builder left over {MAX_FILES:,} files")
     files[MANIFEST] = out.parent / MANIFEST
     files[MANIFEST].write_bytes(spec.manifest())
-    digests = {path: _digest(spec, file) for path, file in files.items()}
+    return files
+
+
+def _list(spec: Spec, files: dict[str, Path]) -> tuple[Listing, dict[Digest, Path]]:
+    of_file = {file: _digest(spec, file) for file in set(files.values())}
+    digests = {path: of_file[file] for path, file in files.items()}
     try:
         listing = Listing(Item(path, digest.size, digest) for path, digest in digests.items())
     except Corrupt as error:

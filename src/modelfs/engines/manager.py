@@ -14,6 +14,7 @@ from modelfs.config import Config
 from modelfs.engines.build import Builder
 from modelfs.engines.planner import Models, Planner
 from modelfs.engines.registry import Engine, Registry
+from modelfs.engines.spec import MANIFEST
 from modelfs.engines.staging import clear_leftovers
 from modelfs.engines.toolbox import Toolbox, tail
 from modelfs.errors import Corrupt, ModelfsError, NoSpace, as_error
@@ -165,6 +166,7 @@ class Engines:
             revision = await self.ensure(self.planner.upstream(engine))
             files = {f.path: f.digest for f in cache.catalog.listing(revision).files if f.digest}
             cache.budget.admit(files.values())
+            del files[MANIFEST]  # it says more than the hash covers
             for digest in files.values():
                 hold = cache.entries.hold(revision.key, digest, engine.path, os.getpid())
                 holding.callback(cache.entries.release, hold)
@@ -178,6 +180,7 @@ class Engines:
         """The engines that must go for this one to stay within the cap on their number."""
         if not (cap := self._config.max_engines):
             return []
+        self._cache.mapped.sweep()
         others = (engine for engine in self.registry.engines.values() if engine is not new)
         cached = {e: engine for engine in others if (e := self.registry.entry(engine))}
         idle = [entry for entry in cached if not entry.holds and not entry.pinned]

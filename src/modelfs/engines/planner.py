@@ -12,7 +12,8 @@ from modelfs.digest import Digest
 from modelfs.engines.registry import Engine, Registry
 from modelfs.engines.spec import Spec, engine_hash
 from modelfs.engines.toolbox import Toolbox
-from modelfs.errors import ModelfsError
+from modelfs.errors import BadInput, ModelfsError
+from modelfs.recipes.values import spell
 
 
 class Models(Protocol):
@@ -38,7 +39,9 @@ class Planner:
         self._models = models
         self._toolbox = toolbox
 
-    async def add(self, name: str, model: Revision, given: Mapping[str, str]) -> Engine:
+    async def add(
+        self, name: str, model: Revision, given: Mapping[str, str], *, replace: bool = False
+    ) -> Engine:
         """Remember a spec for each stage, and return the last. Fetches and builds nothing."""
         specs: list[Spec] = []
         for stage in recipes.stages(self.recipes, name, given):
@@ -60,10 +63,10 @@ class Planner:
                 upstream=upstream,
                 repo=model.repo,
                 commit=model.commit,
-                given=earlier | {f"{recipe.name}.{k}": _text(v) for k, v in options.items()},
+                given=earlier | {f"{recipe.name}.{k}": spell(v) for k, v in options.items()},
             )
             specs.append(spec)
-        return [self._registry.add(spec, model.restricted) for spec in specs][-1]
+        return [self._registry.add(spec, model.restricted, replace=replace) for spec in specs][-1]
 
     def upstream(self, engine: Engine) -> Engine:
         if found := self._registry.engines.get(engine.spec.upstream or ""):
@@ -88,8 +91,12 @@ class Planner:
         if not (recipe := self.recipes.get(spec.recipe)):
             raise ModelfsError(f"the config no longer has the recipe {spec.recipe}", "put it back")
         changes = spec.tools.changes(await self._toolbox.tools(recipe))
-        if spec.options.keys() != recipe.options.keys():
-            changes.append("it has other options")
+        try:
+            allowed = {key: recipe.parse(key, spell(spec.options[key])) for key in recipe.options}
+        except (BadInput, KeyError):
+            allowed = None
+        if allowed != spec.options:
+            changes.append("the recipe takes other options")
         return [f"for {spec.recipe}, {change}" for change in changes]
 
     async def _successor(self, spec: Spec) -> str:
@@ -101,7 +108,3 @@ class Planner:
             return f"its new path is {(await self.add(spec.recipe, model, given)).path}"
         except ModelfsError as error:
             return f"run modelfs engine add for its new path ({error.cause})"
-
-
-def _text(value: recipes.Value) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -54,18 +54,22 @@ class Registry:
             self.engines[engine.spec.hash] = engine
         cache.catalog.on_restrict = self._restrict
 
-    def add(self, spec: Spec, restricted: bool) -> Engine:
-        """The same content from a public repo makes a private engine public, never the reverse."""
+    def add(self, spec: Spec, restricted: bool, *, replace: bool) -> Engine:
+        """The same content from a public repo makes a private engine public, never the reverse.
+
+        `replace` lets the next build use this spec's repo, and its options that the hash ignores.
+        """
         engine = self.engines.get(spec.hash)
         if engine is None:
             if len(self.engines) >= MAX_SPECS:
                 raise Busy(f"the host knows {MAX_SPECS:,} engines", "run modelfs engine forget")
             engine = self.engines[spec.hash] = Engine(spec, State(restricted))
-        elif engine.spec != spec and (engine.state.restricted or not restricted):
-            # A build that is on disk names its repo in its manifest.
-            if engine.state.restricted and not restricted:
-                self.evict(engine)
-            engine.spec, engine.state.restricted = spec, restricted
+        elif engine.state.restricted and not restricted:
+            if self.is_in_use(engine, 0) or self.evict(engine):  # its manifest names the repo
+                return engine
+            engine.spec, engine.state = spec, State(restricted)
+        elif replace and engine.state.restricted == restricted and not self.entry(engine):
+            engine.spec = spec
         else:
             return engine
         self.save(engine)
@@ -100,6 +104,10 @@ class Registry:
     def entry(self, engine: Engine) -> Entry | None:
         return self._cache.entries.by_key.get(engine.state.revision or "/")
 
+    def is_in_use(self, engine: Engine, within: float) -> bool:
+        key = engine.state.revision or "/"
+        return bool(engine.activity) or self._cache.entries.is_in_use(key, within)
+
     def built(self, engine: Engine) -> Revision | None:
         """Its files, if every one is in the cache."""
         cache, entry = self._cache, self.entry(engine)
@@ -118,9 +126,10 @@ class Registry:
             self._cache.entries.clear(entry)
         return []
 
-    def _restrict(self, repo: str, restricted: bool) -> None:
+    def _restrict(self, repo: str, commit: str, restricted: bool) -> None:
         for engine in self.engines.values():
-            if engine.spec.repo == repo and engine.state.restricted != restricted:
+            concerned = engine.spec.repo == repo and (restricted or engine.spec.commit == commit)
+            if concerned and engine.state.restricted != restricted:
                 engine.state.restricted = restricted
                 self.save(engine)
                 if revision := self._cache.catalog.revisions.get(engine.state.revision or ""):

@@ -38,11 +38,19 @@ class Staging:
     async def measure(self) -> None:
         """Evict for what the builder has written, and for what it may write next."""
         used = await trio.to_thread.run_sync(outputs.usage, self.work)
+        self._grow(used, min(_HEADROOM, self._budget.limit // 8))
+
+    def fit(self, size: int) -> None:
+        """Have room for the finished files."""
+        if size > self._room:
+            self._grow(size, 0)
+
+    def _grow(self, used: int, headroom: int) -> None:
         most = self._room + self._budget.spare()
         if used > most:
             raise self.outgrown()
         try:
-            self.take(min(most, used + min(_HEADROOM, self._budget.limit // 8)))
+            self.take(min(most, used + headroom))
         except NoSpace:
             raise self.outgrown() from None
 

@@ -7,6 +7,7 @@ from io import FileIO
 from pathlib import Path
 
 from modelfs.cache.blob import Blob, blocks_of
+from modelfs.cache.mapped import Mapped
 from modelfs.errors import Corrupt
 from modelfs.kernel import wire
 from modelfs.kernel.nodes import Nodes, Stale, inode_number
@@ -41,13 +42,15 @@ class Handle:
     node: OpenNode
     reader: Reader
     size: int
+    pid: int
 
 
 class Handles:
-    def __init__(self, nodes: Nodes, passthrough: Passthrough, device: str) -> None:
+    def __init__(self, nodes: Nodes, passthrough: Passthrough, mapped: Mapped, device: str) -> None:
         self.by_id: dict[int, Handle] = {}
         self._nodes = nodes
         self._passthrough = passthrough
+        self._mapped = mapped
         major, minor = map(int, device.split(":"))
         self._lock_prefix = f" {major:02x}:{minor:02x}:"
         self._open: dict[int, OpenNode] = {}
@@ -63,7 +66,7 @@ class Handles:
             reader.close()
             raise
         node.handles += 1
-        self.by_id[handle := next(self._ids)] = Handle(node, reader, reader.file.digest.size)
+        self.by_id[handle := next(self._ids)] = Handle(node, reader, reader.file.digest.size, pid)
         return handle
 
     def _node_for(self, node_id: int, blob: Blob | None, pid: int) -> OpenNode:
@@ -92,6 +95,8 @@ class Handles:
                 self._unchecked[node.id] = node.source
             if node.backing:
                 self._passthrough.close(node.backing)
+                file = handle.reader.file
+                self._mapped.keep(file.entry, file.digest, file.path, handle.pid)
             if node.file:  # the kernel releases a handle only after its last read
                 node.file.close()
         handle.reader.close()

@@ -158,6 +158,7 @@ class Operations(pyfuse3.Operations):
                 reader = await tree.open(revision, item, pid)
             except NoSpace:
                 await trio.sleep(_CLOSE_DELAY)
+                tree.cache.mapped.sweep()
                 reader = await tree.open(revision, item, pid)
         except ModelfsError as error:
             tree.failures.remember(known_as, error)

@@ -7,6 +7,8 @@ import struct
 from io import FileIO
 from pathlib import Path
 
+from modelfs.cache.mapped import is_open_elsewhere
+
 log = logging.getLogger(__name__)
 
 _BACKING_OPEN, _BACKING_CLOSE = 0x4010E501, 0x4004E502
@@ -14,6 +16,13 @@ _REASONS = {
     errno.EPERM: "passthrough needs CAP_SYS_ADMIN; run as root, or use modelfs install",
     errno.ELOOP: "the cache is on a stacked filesystem; move it to a plain disk",
 }
+
+
+def _has_leases(sample: Path) -> bool:
+    try:
+        return not is_open_elsewhere(sample)
+    except OSError:
+        return False
 
 
 class Passthrough:
@@ -25,6 +34,8 @@ class Passthrough:
             self.reason = "passthrough is turned off in the settings"
         elif not offered:
             self.reason = "this kernel has no FUSE passthrough, which came in Linux 6.9"
+        elif not _has_leases(sample):
+            self.reason = "the cache's filesystem has no leases, which tell what is still mapped"
         else:
             try:
                 with FileIO(sample) as file:

@@ -35,7 +35,7 @@ class Session:
         sample = config.cache_dir / "FORMAT"
         self.passthrough = Passthrough(connection, config.passthrough, offered, sample)
         self._nodes = Nodes(tree.cache)
-        self.handles = Handles(self._nodes, self.passthrough, number)
+        self.handles = Handles(self._nodes, self.passthrough, tree.cache.mapped, number)
         self.reads = Reads(relay, self.handles, callers, tree.failures, nursery)
         operations = Operations(tree, self._nodes, self.handles, callers, relay.drain)
         shortcut = Shortcut(tree, self._nodes, self.handles)

@@ -47,11 +47,11 @@ class Need(IntEnum):
 
 
 class Download:
-    def __init__(self, file: RemoteFile, room: int) -> None:
+    def __init__(self, file: RemoteFile) -> None:
         self.file = file
         self.source = file.source()
-        # A small file skips the question of access, unless something is to be evicted for it.
-        self.located = file.digest.size <= SMALL and 2 * file.digest.size <= room
+        self.located = file.digest.size <= SMALL  # one request does for those
+        self.proven = False  # some of its content has arrived
         self.attempt: Attempt | None = None
         self.jobs: set[Job] = set()
         self.users = 0  # open files and prefetches
@@ -120,7 +120,7 @@ class Download:
     def _may_start(self) -> bool:
         if not self.free or time.monotonic() < self._retry_at:
             return False
-        if self.jobs and not (self.located and self.source.seekable):
+        if any(not job.blocks or not self.source.seekable for job in self.jobs):
             return False
         # While it is failing, one request at a time finds out whether the origin is back.
         return not self.error or all(job.started < self._failed_at for job in self.jobs)
@@ -173,9 +173,9 @@ class Download:
         for event in events.values():
             event.set()
 
-    async def wait(self, key: int, patience: Patience, endure: tuple[type, ...]) -> None:
+    async def wait(self, key: int, patience: Patience, endure: type[ModelfsError]) -> None:
         """Wait for news of `key`. Raises an error that is not to be endured, or lasts too long."""
-        if self.error and not isinstance(self.error, endure):
+        if self.error and (self._retry_at == math.inf or not isinstance(self.error, endure)):
             raise self.error
         patience.progress(self.moved)
         if not self.error:

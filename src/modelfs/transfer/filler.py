@@ -29,13 +29,13 @@ class Filler:
         store, file = self._cache.store, download.file
         if not download.attempt or download.attempt.blob.discarded:
             download.attempt = None
-            self._cache.entries.link(file.entry, file.digest)
             download.attempt = Attempt(store.intact(file.digest) or store.begin(file.digest))
             self.advance(download)
         return download.attempt
 
     def land(self, download: Download, job: Job, block: int) -> None:
         job.landed += 1
+        download.proven = True
         self.fetched += job.blob.length(block)
         if not job.blob.discarded:
             self._cache.store.land(job.blob, block)

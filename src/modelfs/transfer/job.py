@@ -14,7 +14,7 @@ from modelfs.units import KIB
 
 # A read returns only when it is full, so it is sized to the link: long enough to be cheap,
 # short enough that a slow link shows progress and a trickle does not.
-_SHORTEST_READ = 64 * KIB
+_SHORTEST_READ, _LONGEST_READ = 4 * KIB, 512 * KIB
 _READ_SECONDS = 0.1
 
 
@@ -23,9 +23,12 @@ def stalled() -> Unavailable:
 
 
 class Job:
-    """With no blocks, it only locates the file."""
+    """With no blocks, it only locates the file or, as a `sample`, asks for its first byte."""
 
-    def __init__(self, source: Source, blob: Blob, file: FileIO, blocks: range) -> None:
+    def __init__(
+        self, source: Source, blob: Blob, file: FileIO, blocks: range, *, sample: bool
+    ) -> None:
+        self.sample = sample
         self.source = source
         self.blob = blob
         self.blocks = blocks
@@ -42,6 +45,8 @@ class Job:
             stream.abort()
 
     def run(self, throttle: Throttle, on_block: Callable[[int], None]) -> None:
+        if self.sample:
+            return self.source.release(self.source.open(0, 1, self._seek), healthy=True)
         if not self.blocks:
             return self.source.locate()
         start = self.blocks.start * BLOCK
@@ -65,7 +70,7 @@ class Job:
     ) -> None:
         piece, buffer = _SHORTEST_READ, scratch()
         while (offset := stream.position) < end:
-            size = min(piece, len(buffer), end - offset, BLOCK - offset % BLOCK)
+            size = min(piece, end - offset, BLOCK - offset % BLOCK)
             began, delay = time.monotonic(), throttle.delay(size)
             self.moved = began + delay
             if delay:
@@ -74,7 +79,9 @@ class Job:
                 raise stalled()
             data = buffer[: stream.readinto(buffer[:size])]
             rate = len(data) / max(time.monotonic() - began, 1e-6)
-            piece = max(_SHORTEST_READ, min(8 * piece, BLOCK, int(rate * _READ_SECONDS) & -4096))
+            piece = max(
+                _SHORTEST_READ, min(16 * piece, _LONGEST_READ, int(rate * _READ_SECONDS) & -4096)
+            )
             if offset < start:  # a source that cannot seek is catching up
                 continue
             written = 0

@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterable
 import trio
 
 from modelfs.cache.blob import Blob, block_count
-from modelfs.errors import Denied, ModelfsError, NoSpace, Unavailable
+from modelfs.errors import ModelfsError, Unavailable
 from modelfs.origins.retry import Patience
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Need, RemoteFile
 from modelfs.transfer.scheduler import Scheduler
 
-# A failed read is a SIGBUS under mmap, so reads sit out whatever an operator could still mend.
-_PASSING_FOR_READS = (Unavailable, Denied, NoSpace)
 _FILES_AT_ONCE = 32
 
 
@@ -78,7 +76,8 @@ class Reader:
                 if blob and blob.has(blocks):
                     return blob
                 missing = blob.have.find(0, blocks.start) if blob else blocks.start
-                await download.wait(missing, patience, _PASSING_FOR_READS)
+                # A failed read is a SIGBUS under mmap, so it sits out any error that may pass.
+                await download.wait(missing, patience, ModelfsError)
         return None
 
     def close(self) -> None:
@@ -105,7 +104,7 @@ class Reader:
         with download.needing([need]):
             self._scheduler.poke()
             while not ready():
-                await download.wait(need, patience, (Unavailable,))
+                await download.wait(need, patience, Unavailable)
 
     def _note_read(self, download: Download, blocks: range) -> None:
         if download.loading:

@@ -21,7 +21,7 @@ from modelfs.transfer.throttle import Throttle
 
 Ts = TypeVarTuple("Ts")
 
-MAX_JOBS = 512
+MAX_JOBS = 128  # each has a thread and a buffer
 MAX_BACKGROUND = 512  # files
 _TICK = 0.1
 _RATE_A_CONNECTION = 8_000_000  # under a cap, more connections would only slow each range down
@@ -36,9 +36,12 @@ class Scheduler:
         self.filler = Filler(cache, nursery, self.poke)
         self._nursery = nursery
         self._throttle = Throttle(config.bandwidth)
-        useful = 1 + config.bandwidth // _RATE_A_CONNECTION if config.bandwidth else MAX_JOBS
+        useful = (
+            1 + config.bandwidth // _RATE_A_CONNECTION if config.bandwidth else config.connections
+        )
         self._connections = min(config.connections, useful)
-        self._threads = trio.CapacityLimiter(MAX_JOBS)
+        self._most = max(MAX_JOBS, 2 * self._connections)
+        self._threads = trio.CapacityLimiter(self._most)
         self._running = 0
         self._meter = Meter()
 
@@ -46,7 +49,7 @@ class Scheduler:
         """The one download of this content, whichever repo or revision asks for it."""
         download = self.downloads.get(file.digest)
         if download is None:
-            download = self.downloads[file.digest] = Download(file, self.cache.budget.available())
+            download = self.downloads[file.digest] = Download(file)
         elif download.error and download.file.entry != file.entry:
             download.file, download.source = file, file.source()
         self.poke()
@@ -58,15 +61,10 @@ class Scheduler:
         for file in files:
             blob = self.cache.store.blobs.get(file.digest)
             if not (blob and blob.verified) and len(self.downloads) < MAX_BACKGROUND:
+                self.cache.entries.link(file.entry, file.digest)
                 download = self.download(file)
                 download.background |= whole or file.digest.size <= SMALL
                 download.header = True
-
-    def cancel(self, entry: str) -> None:
-        """Stop what is being fetched for this entry with nobody waiting for it."""
-        for download in self.downloads.values():
-            if download.file.entry == entry and not download.users:
-                download.background = download.header = False
 
     def poke(self) -> None:
         self._news.set()
@@ -99,7 +97,7 @@ class Scheduler:
         if download.users:
             if evicted or not download.file.digest.size:
                 self.filler.begin(download)
-        elif evicted or self._is_hopeless(download):
+        elif evicted or self._is_unwanted(download):
             download.background = download.header = False
         if download.jobs or not attempt:
             idle = not download.jobs
@@ -118,14 +116,17 @@ class Scheduler:
                 attempt.file.close()
             self.cache.entries.tidy(download.file.digest)
 
-    def _is_hopeless(self, download: Download) -> bool:
+    def _is_unwanted(self, download: Download) -> bool:
+        """Whether to give up a download that nobody waits for."""
+        if download.file.digest not in self.cache.entries.owners:
+            return True
         if isinstance(download.error, Unavailable):
             return time.monotonic() - download.moved > self.config.read_timeout
         return download.error is not None
 
     def _start_jobs(self) -> None:
         downloads = self.downloads.values()
-        while self._running < MAX_JOBS:
+        while self._running < self._most:
             # Readers share the link evenly; the rest go in turn, so that whole files come early.
             ranked = [
                 (rank, len(download.jobs) if rank <= Rank.OPEN else 0, order, download)
@@ -150,16 +151,22 @@ class Scheduler:
         )
 
     def _start(self, download: Download, size: int) -> None:
+        if download.file.digest not in self.cache.entries.owners:  # evicted a moment ago
+            download.background = download.header = False
+            return
         attempt = self.filler.begin(download)
         if not attempt.free:
             return
         blocks = download.next_range(attempt, size)
-        if blocks:
-            self.cache.entries.link(download.file.entry, download.file.digest)
+        # Nothing is evicted until the origin has shown that it will send this file.
+        sample = not download.proven and self.cache.budget.would_evict(attempt.blob, blocks)
+        if sample:
+            blocks = range(0)
+        elif blocks:
             self.cache.entries.touch(download.file.entry)
-            self.cache.budget.claim(download.file.entry, attempt.blob, blocks)
+            self.cache.budget.claim(attempt.blob, blocks)
         attempt.take(blocks)
-        job = Job(download.source, attempt.blob, attempt.file, blocks)
+        job = Job(download.source, attempt.blob, attempt.file, blocks, sample=sample)
         if not download.jobs and not download.error:
             download.moved = job.started
         download.jobs.add(job)
@@ -180,7 +187,9 @@ class Scheduler:
             await trio.to_thread.run_sync(
                 job.run, self._throttle, on_block, limiter=self._threads, abandon_on_cancel=True
             )
-            if not job.blocks:
+            if job.sample:
+                download.proven = True
+            elif not job.blocks:
                 download.located = True
                 download.progressed()
                 download.wake_all()

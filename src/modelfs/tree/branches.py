@@ -92,8 +92,7 @@ class Branches:
         return revision
 
     def _is_idle(self, ref: Ref) -> bool:
-        entry = self._cache.entries.by_key.get(ref.revision.key)
-        in_use = entry is not None and entry.is_in_use(self._config.branch_hold)
+        in_use = self._cache.entries.is_in_use(ref.revision.key, self._config.branch_hold)
         return not in_use and time.time() >= ref.still_until
 
     def _move(self, ref: Ref, revision: Revision) -> None:

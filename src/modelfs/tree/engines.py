@@ -87,7 +87,7 @@ class EngineTree:
         link = self._links.get(path)
         if link and self._registry.engines.get(link.engine.spec.hash) is link.engine:
             fresh = link.model is model and time.time() - link.made < _RECHECK_TOOLS
-            if fresh or self._is_in_use(link.engine):
+            if fresh or self._registry.is_in_use(link.engine, self._hold):
                 return link.engine
         engine = await self._engines.planner.add(path[2], model, {})
         self._links.put(path, Link(engine, model, time.time()), float("inf"))
@@ -108,7 +108,3 @@ class EngineTree:
             return sorted(self._engines.planner.recipes)
         below = ((link, to) for link, to in self._links.newest_first() if link[: len(path)] == path)
         return sorted({link[len(path)] for link, to in below if shows(to.engine)})
-
-    def _is_in_use(self, engine: Engine) -> bool:
-        entry = self._registry.entry(engine)
-        return bool(engine.activity) or (entry is not None and entry.is_in_use(self._hold))

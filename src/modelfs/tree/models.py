@@ -47,19 +47,19 @@ class Models:
 
     def peek(self, path: TreePath) -> Place | None:
         """The folder, or None if only the Hub can tell."""
-        found = self._search(path)
+        found = self._search(path, {})
         return found if isinstance(found, Place) else None
 
     async def settle(self, path: TreePath) -> Place:
-        while not isinstance(found := self._search(path), Place):
+        missed: dict[Reading, ModelfsError] = {}
+        while not isinstance(found := self._search(path, missed), Place):
             try:
                 if found.rev is None:
                     await self._resolver.find_repo(found.name)
                 else:
                     await self._resolver.resolve(found.name, found.rev)
-            except (NotFound, Denied):
-                if self._search(path) == found:
-                    raise
+            except (NotFound, Denied) as error:
+                missed[found] = error
         return found
 
     def children(self, path: TreePath, trusted: bool) -> list[str]:
@@ -82,7 +82,7 @@ class Models:
         found.update(names.encode(rev) for rev, r in revs.items() if trusted or not r.restricted)
         return sorted(found)
 
-    def _search(self, path: TreePath) -> Place | Reading:
+    def _search(self, path: TreePath, missed: dict[Reading, ModelfsError]) -> Place | Reading:
         """The folder if the host knows it, or else the next reading to ask the Hub about."""
         candidates = readings(path[1:])
         if not candidates:
@@ -92,6 +92,8 @@ class Models:
         unknown, errors = [], []
         for reading in candidates:
             try:
+                if reading in missed:
+                    raise missed[reading]
                 if place := self._known(path, reading):
                     return place
                 unknown.append(reading)

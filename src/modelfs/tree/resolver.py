@@ -6,7 +6,7 @@ import trio
 
 from modelfs import names
 from modelfs.cache.catalog import Catalog, Ref, Revision
-from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision, NotFound
+from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision
 from modelfs.flights import Flights
 from modelfs.origins.hub import Head, Hub
 from modelfs.recent import Recent
@@ -101,7 +101,7 @@ class Resolver:
         except ModelfsError as error:
             self._note_miss(name, rev, error)
             raise
-        self._catalog.restrict(head.repo, head.restricted)
+        self._catalog.restrict(head.repo, head.commit, head.restricted)
         return head
 
     async def _list(self, key: str, head: Head) -> Revision:
@@ -114,7 +114,9 @@ class Resolver:
         return await self._revisions.join(key, work).result()
 
     def _note_miss(self, name: str, rev: str, error: ModelfsError) -> None:
-        seconds = _REMEMBER_MISS if isinstance(error, NotFound | Denied) else _REMEMBER_FAULT
+        # A 404 that does not say what is missing may be a mirror that is restarting.
+        certain = isinstance(error, NoSuchRepo | NoSuchRevision | Denied)
+        seconds = _REMEMBER_MISS if certain else _REMEMBER_FAULT
         key = name.lower(), None if isinstance(error, NoSuchRepo) else rev
         self._misses.put(key, error, seconds)
 
