@@ -1,4 +1,4 @@
-"""What a released daemon stored opens whole. Never regenerate a fixture: add one for each format."""
+"""What a released daemon stored opens whole. Add a fixture for each format, and never redo one."""
 
 import os
 import shutil

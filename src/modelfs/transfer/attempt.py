@@ -7,8 +7,10 @@ import trio
 from modelfs.cache.blob import BLOCK, Blob
 from modelfs.errors import ModelfsError
 from modelfs.scratch import scratch
+from modelfs.units import KIB
 
 _STEP = 32 * BLOCK
+_INLINE = 64 * KIB  # just written, and quicker to hash than to hand to a thread
 _hashing = trio.CapacityLimiter(os.cpu_count() or 1)
 
 
@@ -37,6 +39,8 @@ class Attempt:
     async def hash_more(self) -> None:
         """Hash the next stretch of what is on disk before the first hole."""
         end = min(self.blob.prefix, self.hashed + _STEP)
+        if end - self.hashed <= _INLINE:
+            return self._hash(end)
         await trio.to_thread.run_sync(self._hash, end, limiter=_hashing, abandon_on_cancel=True)
 
     def matches(self) -> bool:

@@ -50,6 +50,7 @@ class Download:
     def __init__(self, file: RemoteFile) -> None:
         self.file = file
         self.source = file.source()
+        self.blocks = block_count(file.digest.size)
         self.located = file.digest.size <= SMALL  # one request does for those
         self.proven = False  # some of its content has arrived
         self.attempt: Attempt | None = None
@@ -84,7 +85,7 @@ class Download:
     @property
     def free(self) -> int:
         """Blocks that nobody has asked the origin for."""
-        return self.attempt.free if self.attempt else block_count(self.file.digest.size)
+        return self.attempt.free if self.attempt else self.blocks
 
     def rank(self) -> Rank | None:
         """How badly it needs another request, if one may start now."""

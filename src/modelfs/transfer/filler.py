@@ -18,7 +18,9 @@ MAX_MISMATCHES = 2
 
 
 class Filler:
-    def __init__(self, cache: Cache, nursery: trio.Nursery, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, cache: Cache, nursery: trio.Nursery, changed: Callable[[Download], None]
+    ) -> None:
         self.fetched = 0
         self._cache = cache
         self._nursery = nursery
@@ -67,7 +69,7 @@ class Filler:
         except Exception as error:
             self._start_over(download, attempt, as_error(error))
         attempt.hashing = False
-        self._changed()
+        self._changed(download)
 
     def _judge(self, download: Download, attempt: Attempt) -> None:
         if not attempt.matches():
@@ -89,7 +91,7 @@ class Filler:
         if attempt.blob.published:
             download.progressed(Need.SAVED)
         self.advance(download)
-        self._changed()
+        self._changed(download)
 
     def _start_over(self, download: Download, attempt: Attempt, error: ModelfsError) -> None:
         if attempt.blob.discarded:

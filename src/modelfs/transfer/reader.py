@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import trio
 
-from modelfs.cache.blob import Blob, block_count
+from modelfs.cache.blob import Blob
 from modelfs.errors import ModelfsError, Unavailable
 from modelfs.origins.retry import Patience
 from modelfs.transfer import plan
@@ -70,7 +70,7 @@ class Reader:
         config = self._scheduler.config
         patience = Patience(config.read_timeout, config.read_timeout)
         with download.needing(blocks):
-            self._scheduler.poke()
+            self._scheduler.poke(download)
             while not abandoned():
                 blob = self.blob
                 if blob and blob.has(blocks):
@@ -83,7 +83,7 @@ class Reader:
     def close(self) -> None:
         if self._download:
             self._download.users -= 1
-            self._scheduler.poke()
+            self._scheduler.poke(self._download)
         self._cache.entries.release(self._hold)
 
     def _is_verified(self) -> bool:
@@ -102,7 +102,7 @@ class Reader:
     async def _wait(self, need: Need, ready: Callable[[], bool], seconds: float) -> None:
         download, patience = self._join(), Patience(seconds, self._scheduler.config.read_timeout)
         with download.needing([need]):
-            self._scheduler.poke()
+            self._scheduler.poke(download)
             while not ready():
                 await download.wait(need, patience, Unavailable)
 
@@ -112,7 +112,7 @@ class Reader:
             return
         download.blocks_read.update(blocks)
         download.last_read = blocks.start
-        if len(download.blocks_read) >= plan.real_reading(block_count(self.file.digest.size)):
+        if len(download.blocks_read) >= plan.real_reading(download.blocks):
             download.loading = download.background = True
             self._scheduler.anticipate(self._siblings())
 

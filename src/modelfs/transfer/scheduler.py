@@ -1,5 +1,6 @@
 """The host's one scheduler: shares the connections among downloads, most urgent first."""
 
+import heapq
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -33,6 +34,7 @@ class Scheduler:
         self.config = config
         self.downloads: dict[Digest, Download] = {}
         self._news = trio.Event()
+        self._changed: set[Download] = set()
         self.filler = Filler(cache, nursery, self.poke)
         self._nursery = nursery
         self._throttle = Throttle(config.bandwidth)
@@ -52,7 +54,7 @@ class Scheduler:
             download = self.downloads[file.digest] = Download(file)
         elif download.error and download.file.entry != file.entry:
             download.file, download.source = file, file.source()
-        self.poke()
+        self.poke(download)
         return download
 
     def anticipate(self, files: Iterable[RemoteFile], *, whole: bool = True) -> None:
@@ -66,16 +68,23 @@ class Scheduler:
                 download.background |= whole or file.digest.size <= SMALL
                 download.header = True
 
-    def poke(self) -> None:
+    def poke(self, download: Download) -> None:
+        """Say that something about this download has changed."""
+        self._changed.add(download)
         self._news.set()
 
     async def run(self) -> None:
+        next_round = 0.0
         while True:
-            with trio.move_on_after(_TICK if self.downloads else math.inf):
+            with trio.move_on_at(next_round if self.downloads else math.inf):
                 await self._news.wait()
             self._news = trio.Event()
-            for download in list(self.downloads.values()):
-                self._guard(download, self._tend, download)
+            changed, self._changed = self._changed, set()
+            if trio.current_time() >= next_round:  # for stalls, retries and evictions
+                changed, next_round = set(self.downloads.values()), trio.current_time() + _TICK
+            for download in changed:
+                if self.downloads.get(download.file.digest) is download:
+                    self._guard(download, self._tend, download)
             self._start_jobs()
             if rate := self._meter.note(self.filler.fetched, self._running >= self._connections):
                 self.cache.budget.link_rate = rate
@@ -125,22 +134,27 @@ class Scheduler:
         return download.error is not None
 
     def _start_jobs(self) -> None:
-        downloads = self.downloads.values()
-        while self._running < self._most:
+        queue: list[tuple[Rank, int, int, Download]] = []
+
+        def enqueue(order: int, download: Download) -> None:
             # Readers share the link evenly; the rest go in turn, so that whole files come early.
-            ranked = [
-                (rank, len(download.jobs) if rank <= Rank.OPEN else 0, order, download)
-                for order, download in enumerate(downloads)
-                if self._has_slot(download) and (rank := download.rank()) is not None
-            ]
-            if not ranked:
-                return
-            rank, _, _, download = min(ranked)
+            if self._has_slot(download) and (rank := download.rank()) is not None:
+                share = len(download.jobs) if rank <= Rank.OPEN else 0
+                heapq.heappush(queue, (rank, share, order, download))
+
+        unfinished = [download for download in self.downloads.values() if download.free]
+        for order, download in enumerate(unfinished):
+            enqueue(order, download)
+        remaining = sum(other.free for other in unfinished if other.filling) if queue else 0
+        while queue and self._running < self._most:
+            rank, _, order, download = heapq.heappop(queue)
             if rank != Rank.WAITED and self._running >= self._connections:
                 return
-            remaining = sum(other.free for other in downloads if other.filling)
-            size = plan.range_size(remaining, self._connections)
-            self._guard(download, self._start, download, size)
+            if self._has_slot(download) and download.rank() is not None:
+                free, size = download.free, plan.range_size(remaining, self._connections)
+                self._guard(download, self._start, download, size)
+                remaining -= free - download.free if download.filling else 0
+                enqueue(order, download)
 
     def _has_slot(self, download: Download) -> bool:
         """Waiting readers may go past the number of connections, so stalls elsewhere pass by."""
@@ -202,4 +216,4 @@ class Scheduler:
             download.attempt.give_back(job.blocks[job.landed :])
         download.jobs.remove(job)
         self._running -= 1
-        self.poke()
+        self.poke(download)
