@@ -164,16 +164,18 @@ def test_a_spec_outlives_rm_and_restarts_until_it_is_forgotten(mount, hub):
     assert not path.exists() and states(fs) == {}
 
 
-def test_force_builds_again_and_spares_open_files(mount):
+def test_force_builds_again_unless_the_engine_is_open(mount):
     fs = mount(config=recipe("nonce", NONCE))
     path = add(fs, "nonce")
-    with (path / "engine").open("rb") as old:
-        first = (path / "engine").read_bytes()
+    with (path / "engine").open("rb") as file:
+        first = file.read()
         fs.cli("engine", "build", path)
+        assert fs.cli("engine", "build", "--force", path, check=False).returncode == 8
         assert builds(fs) == 1
-        fs.cli("engine", "build", "--force", path)
-        assert (path / "engine").read_bytes() != first
-        assert old.read() == first
+    fs.cli("engine", "build", "--force", path)
+    assert (path / "engine").read_bytes() != first
+    fs.cli("engine", "forget", path)
+    assert not any(name.startswith("built") for name in os.listdir(fs.cache / "blobs"))
 
 
 @pytest.mark.parametrize("script", [UPPER, NONCE], ids=["same bytes", "other bytes"])
@@ -203,17 +205,23 @@ def test_what_is_not_reusable_serves_one_load(mount):
     assert (second := engine.read_bytes()) != first
     fs.restart()
     assert engine.read_bytes() != second
+    assert fs.cli("pin", engine.parent, check=False).returncode == 2
 
 
-def test_crawlers_start_no_build(mount):
-    fs = mount(config=recipe("upper") + recipe("nonce", NONCE))
+def test_crawlers_start_no_build(mount, hub):
+    fs = mount(
+        config='branch_ttl = "0s"\nbranch_hold = "0s"\n' + recipe("upper") + recipe("nonce", NONCE)
+    )
     built = fs.path / "engines/by-name/upper/acme/tiny/main"
     (built / "engine").read_bytes()
     add(fs, "nonce")
     os.readlink(fs.path / "engines/by-name/nonce/acme/tiny/main")
-    for command in (["find"], ["du"], ["ls", "-lR"], ["find", "-L"]):
+    name = built.resolve().name
+    hub.commit("acme/tiny", {"config.json": b"moved on"})
+    time.sleep(PAST_LEASE)
+    for command in (["find"], ["du"], ["ls", "-lRF"], ["find", "-L"]):
         assert run(*command, fs.path).returncode == 0
-    assert sorted(os.listdir(fs.path / "engines")) == sorted([built.resolve().name, "by-name"])
+    assert sorted(os.listdir(fs.path / "engines")) == sorted([name, "by-name"])
     assert builds(fs) == 1
 
 
@@ -318,3 +326,29 @@ def test_an_engine_closes_when_its_model_turns_private(mount, hub):
     hub.repo("acme/tiny").private = True
     fs.cli("refresh", "acme/tiny")
     assert b"Permission denied" in run(*as_user(), "cat", engine).stderr
+
+
+def test_an_engine_that_only_just_fits_is_kept(mount):
+    fs = mount(limit="64MiB", config=recipe("big", sized(55)))
+    assert (add(fs, "big") / "engine").stat().st_size == 55 * MIB
+
+
+def test_a_queue_of_builds_does_not_crowd_out_the_one_that_runs(mount, hub):
+    for name in "abc":
+        hub.commit(f"acme/{name}", {"model.safetensors": content(18 * MIB, name)})
+    fs = mount(limit="64MiB", config=recipe("big", f"sleep 0.5; {sized(15)}"))
+    paths = [add(fs, "big", f"acme/{name}") / "engine" for name in "abc"]
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(lambda path: len(path.read_bytes()), paths)) == {15 * MIB}
+    assert builds(fs) == 3
+
+
+def test_each_new_engine_reaches_its_reader_under_a_cap_of_one(mount):
+    config = recipe("nonce", NONCE, "{n}", options={"n": 0})
+    config += recipe("copy", 'cp "$1/engine" "$2"', input="nonce")
+    fs = mount(config="max_engines = 1\nbuilds = 4\n" + config)
+    paths = [add(fs, "nonce", "acme/tiny", f"n={n}") / "engine" for n in range(1, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda path: path.read_bytes(), paths))) == builds(fs) == 4
+    assert len((add(fs, "copy") / "engine").read_bytes()) == 16
+    assert list(states(fs).values()).count("built") == 1

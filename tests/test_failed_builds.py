@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 
 import pytest
 
@@ -20,7 +21,7 @@ FAULTS = {
         'for n in $(seq 99); do head -c 1M /dev/zero > "$2/$n"; sleep 0.01; done',
         "outgrew",
     ),
-    "leaves a vast hole": ('for n in engine 2 3; do truncate -s 29M "$2/$n"; done', "outgrew"),
+    "leaves a vast hole": ('for n in engine 2 3; do truncate -s 20M "$2/$n"; done', "outgrew"),
     "fills its scratch": ('head -c 500M /dev/zero > "$TMPDIR/x"', "outgrew"),
 }
 
@@ -115,3 +116,23 @@ def test_a_missing_tool_is_named_when_the_engine_is_added(mount):
     fs = mount(config='[recipes.gone]\ncommand = ["gone", "{model}", "{out}"]\nversion = ["gone"]')
     done = fs.cli("engine", "add", "gone", "acme/tiny", check=False)
     assert done.returncode == 1 and "gone" in done.stderr and states(fs) == {}
+
+
+def test_a_failed_stage_is_named_and_engine_build_tries_it_again(mount):
+    fs = mount(config=recipe("bad", "exit 1") + recipe("next", input="bad"))
+    path = add(fs, "next")
+    assert not os.path.isdir(path)
+    assert add(fs, "bad").name in fs.json("why", path, check=False)["cause"]
+    assert fs.cli("engine", "build", path, check=False).returncode == 1
+    assert builds(fs) == 2
+
+
+def test_the_back_off_after_a_crash_counts_from_the_restart(mount):
+    fs = mount(config='build_backoff = "3s"\n' + recipe("slow", "sleep 100"))
+    path = add(fs, "slow")
+    with python("import os, sys; os.path.isdir(sys.argv[1])", path):
+        eventually(lambda: builds(fs))
+        time.sleep(3)
+        fs.kill()
+    fs.restart()
+    assert not os.path.isdir(path) and builds(fs) == 1

@@ -70,6 +70,7 @@ async def add(tree: Tree, request: messages.AddEngine, client: Client) -> messag
     engine = await tree.engines.planner.add(
         request.recipe, target.revision, request.options, replace=client.trusted
     )
+    tree.require(client.trusted or not engine.state.restricted)
     tree.engines.drop_if_used_up(engine, 0)
     await tree.cache.index.flush()
     return describe(tree, engine)
@@ -86,9 +87,14 @@ async def _build(tree: Tree, engine: Engine, client: Client, force: bool) -> Non
     engines = tree.engines
     if force:
         require_trust(tree, client, "replace engines")
+        await engines.hand_over(engine)
+        if (entry := engines.registry.entry(engine)) and entry.holds:
+            holder = kept_open(list(entry.holds))[0]
+            raise Busy(f"{holder.path} is {holder.reason}", "close it, or leave out --force")
     engines.drop_if_used_up(engine, 0)
-    anew = force or (client.trusted and not engines.built(engine))
-    await engines.save(await (engines.build if anew else engines.ensure)(engine))
+    start = engines.build if force else engines.ensure
+    await engines.save(await start(engine, retry=client.trusted))
+    await engines.hand_over(engine)
     if force:
         await outlast_leases()
 
@@ -99,6 +105,8 @@ async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> me
     if request.pin:
         require_trust(tree, client, "pin engines")
     engine, _ = await _find(tree, client, request.path)
+    if request.pin and not tree.engines.is_reusable(engine):
+        raise BadInput(f"the recipe {engine.spec.recipe} is not reusable, so it cannot be pinned")
     before = tree.engines.built(engine)
     if not request.dry_run:
         await _build(tree, engine, client, request.force)
@@ -144,6 +152,7 @@ async def remove(
 ) -> messages.Removed:
     require_trust(tree, client, "remove engines")
     engine, _ = await _find(tree, client, request.path)
+    await tree.engines.hand_over(engine)
     registry, forget = tree.engines.registry, isinstance(request, messages.ForgetEngine)
     entry, before = registry.entry(engine), tree.cache.store.used
     needing = [e.path for e in registry.engines.values() if e.spec.upstream == engine.spec.hash]
@@ -176,6 +185,9 @@ async def state(tree: Tree, path: TreePath, client: Client) -> str:
     if engine.activity:
         return f"{what} is {engine.activity}"
     await engines.check_tools(engine)
-    if failure := engines.failure(engine) or engines.obstacle(engine):
+    if obstacle := engines.obstacle(engine):
+        cause = f"the last read could not start a build: {obstacle.cause}"
+        raise type(obstacle)(cause, f"{obstacle.remedy}; the next read tries again")
+    if failure := engines.failure(engine):
         raise failure
     return f"{what} is not built, and the first read will build it"

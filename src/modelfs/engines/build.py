@@ -1,9 +1,10 @@
 """One build: from held inputs to a whole engine in the cache."""
 
 import hashlib
+import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import trio
@@ -12,18 +13,20 @@ import xxhash
 from modelfs.cache import Cache
 from modelfs.cache.blob import Blob, disk_cost
 from modelfs.cache.catalog import Revision, engine_key
+from modelfs.cache.entries import Hold
 from modelfs.digest import Digest
 from modelfs.engines import outputs
 from modelfs.engines.registry import Engine, Registry
 from modelfs.engines.spec import MANIFEST, Spec
 from modelfs.engines.staging import Staging, staging
 from modelfs.engines.toolbox import Toolbox
-from modelfs.errors import Corrupt, ModelfsError, as_error
+from modelfs.errors import Busy, Corrupt, ModelfsError, as_error
 from modelfs.listing import MAX_FILES, Item, Listing
 from modelfs.recipes import Recipe
 
 _LOOK_EVERY = 0.02  # seconds
 _SAVE_LOG_EVERY = 1
+_FILE_TOO_LARGE = (-signal.SIGXFSZ, 128 + signal.SIGXFSZ)  # directly, or as a shell reports it
 
 
 class Builder:
@@ -33,13 +36,9 @@ class Builder:
         self._toolbox = toolbox
 
     async def build(
-        self,
-        engine: Engine,
-        recipe: Recipe,
-        inputs: Mapping[str, Blob],
-        make_way: Callable[[], None],
-    ) -> Revision:
-        """`make_way` is called just before the new files enter the cache."""
+        self, engine: Engine, recipe: Recipe, inputs: Mapping[str, Blob]
+    ) -> tuple[Revision, Hold]:
+        """The new files, and a hold on them for the caller to release."""
         spec = engine.spec
         async with staging(self._cache) as stage:
             stage.lay_out(inputs)
@@ -50,19 +49,22 @@ class Builder:
             await stage.measure()
             found = await trio.to_thread.run_sync(_collect, spec, recipe, stage.out)
             # Sparse files take their full size once they are counted as content.
-            stage.fit(sum(disk_cost(file.stat().st_size) for file in set(found.values())))
+            size = sum(disk_cost(file.stat().st_size) for file in set(found.values()))
+            stage.fit(max(size, stage.used))
             listing, files = await trio.to_thread.run_sync(_list, spec, found)
             build_id = hashlib.sha256(listing.pack()).hexdigest()[:40]
             revision = await self._cache.catalog.add(
                 engine_key(spec.hash, build_id), engine.state.restricted, time.time(), listing
             )
-            make_way()
             self._publish(engine, revision, files, stage, seconds)
-        return revision
+            hold = self._cache.entries.hold(
+                revision.key, next(iter(files)), engine.path, os.getpid()
+            )
+        return revision, hold
 
     async def _run(self, engine: Engine, recipe: Recipe, stage: Staging) -> None:
         argv = recipe.argv(str(stage.model), str(stage.out), engine.spec.options)
-        largest = self._cache.budget.limit
+        largest = stage.most()
         status: int | None = None
         failure: ModelfsError | None = None
 
@@ -90,6 +92,8 @@ class Builder:
             raise ModelfsError(f"the builder did not end in its timeout of {recipe.timeout:g} s")
         if status:
             await stage.measure()
+            if status in _FILE_TOO_LARGE or stage.used >= largest * 0.99:
+                raise stage.outgrown()
             raise ModelfsError(_ending(status))
 
     async def _watch(self, engine: Engine, stage: Staging) -> None:
@@ -113,6 +117,9 @@ class Builder:
         """With no await, so that readers see all of the engine or none."""
         store, entries = self._cache.store, self._cache.entries
         old = self._registry.entry(engine)
+        self._cache.mapped.sweep()
+        if old and old.holds and old.key != revision.key:
+            raise Busy("the copy that is there is open, and a reader would get files of both")
         pinned = old is not None and old.pinned
         if old:
             entries.pin(old, False)

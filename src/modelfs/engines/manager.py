@@ -10,8 +10,10 @@ import trio
 from modelfs.cache import Cache
 from modelfs.cache.blob import Blob
 from modelfs.cache.catalog import Revision
+from modelfs.cache.entries import Hold
 from modelfs.config import Config
 from modelfs.engines.build import Builder
+from modelfs.engines.cap import Cap
 from modelfs.engines.planner import Models, Planner
 from modelfs.engines.registry import Engine, Registry
 from modelfs.engines.spec import MANIFEST
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF = 3600
 _REMEMBER_OBSTACLE = 3  # seconds
+_FIRST_READER = 1  # seconds for which a new engine waits to be opened
+_INPUT_TRIES = 3
 
 
 class Engines:
@@ -33,17 +37,24 @@ class Engines:
     ) -> None:
         clear_leftovers(cache)
         self.registry = Registry(cache)
+        self.cap = Cap(cache, self.registry, config.max_engines)
         self.planner = Planner(cache, config, self.registry, models, toolbox)
         self._cache = cache
         self._config = config
         self._models = models
+        self._nursery = nursery
         self._builder = Builder(cache, self.registry, toolbox)
         self._builds = Flights[Revision](nursery)
         self._saves = Flights[None](nursery)
         self._slots = trio.CapacityLimiter(config.builds)
         self._obstacles = Recent[str, ModelfsError]()
         self._just_tried = Recent[str, bool]()
+        self._handing: dict[Engine, trio.Event] = {}
         for engine in self.registry.engines.values():
+            if engine.state.running:
+                engine.state.running = False
+                self._note_failure(engine, "the daemon died during the build")
+                self.registry.save(engine)
             self.drop_if_used_up(engine, 0)
 
     def built(self, engine: Engine) -> Revision | None:
@@ -52,9 +63,12 @@ class Engines:
 
     def drop_if_used_up(self, engine: Engine, idle: float) -> None:
         """What a recipe that is not reusable built serves one load."""
-        recipe, entry = self._config.recipes.get(engine.spec.recipe), self.registry.entry(engine)
-        if recipe and not recipe.reusable and entry and time.time() - entry.last_used >= idle:
+        if not self.is_reusable(engine) and not self.registry.is_in_use(engine, idle):
             self.registry.evict(engine)
+
+    def is_reusable(self, engine: Engine) -> bool:
+        recipe = self._config.recipes.get(engine.spec.recipe)
+        return recipe is None or recipe.reusable
 
     def failure(self, engine: Engine) -> ModelfsError | None:
         """Why the last build failed, if it did."""
@@ -80,116 +94,137 @@ class Engines:
             stages.append(upstream)
         await self.planner.require_same_tools(engine, stages)
 
-    async def ensure(self, engine: Engine) -> Revision:
-        """The engine's files, built if need be. The build goes on if the caller leaves."""
+    async def ensure(self, engine: Engine, *, retry: bool = False) -> Revision:
+        """The engine's files, built if need be. `retry` skips the back-off after a failure."""
         if revision := self.built(engine):
             return revision
-        if time.time() < engine.state.retry_at and (failure := self.failure(engine)):
-            raise failure
-        obstacle = self.obstacle(engine)
-        if obstacle and not engine.activity and self._just_tried.get(engine.spec.hash):
-            raise obstacle.with_traceback(None)
-        return await self.build(engine)
+        if not retry and not engine.activity:
+            if time.time() < engine.state.retry_at and (failure := self.failure(engine)):
+                raise failure
+            if self._just_tried.get(engine.spec.hash) and (obstacle := self.obstacle(engine)):
+                raise obstacle.with_traceback(None)
+        return await self.build(engine, retry=retry)
 
-    async def build(self, engine: Engine) -> Revision:
-        """Build it now, or join its build. A copy that is there stays until this succeeds."""
-        if not engine.activity:
-            engine.activity = "queued"
-        return await self._builds.join(engine, lambda: self._attempt(engine)).result()
+    async def build(self, engine: Engine, *, retry: bool) -> Revision:
+        """Build it, or join its build, which goes on if the caller leaves.
+
+        A copy that is there stays until this succeeds.
+        """
+        engine.activity = engine.activity or "queued"
+        return await self._builds.join(engine, lambda: self._attempt(engine, retry)).result()
 
     async def save(self, revision: Revision) -> None:
         """Return once the engine would survive a power cut."""
         await self._saves.join(revision, lambda: self._save(revision)).result()
 
-    async def _attempt(self, engine: Engine) -> Revision:
+    async def hand_over(self, engine: Engine) -> None:
+        """End the hold that keeps a new engine for its first readers."""
+        if (handed := self._handing.get(engine)) is not None:
+            self._cache.entries.touch(engine.state.revision or "/")
+            await handed.wait()
+
+    async def _attempt(self, engine: Engine, retry: bool) -> Revision:
         try:
             await self.check_tools(engine)
             checked = time.monotonic()
-            self._surplus(engine)
-            with ExitStack() as holding:
-                inputs = await self._hold_inputs(engine, holding)
+            for handed in list(self._handing.values()) if self._config.max_engines else ():
+                await handed.wait()
+            self.cap.require_place(engine)
+            for _ in range(_INPUT_TRIES):
+                upstream = await self._ensure_upstream(engine, retry)
+                # Inputs are held only in the slot, or a queue would crowd out the running build.
                 async with self._slots:
-                    if time.monotonic() - checked > 1:
-                        await self.check_tools(engine)
-                    revision = await self._run(engine, engine.spec.recipe, inputs)
+                    if upstream and not self.built(upstream):
+                        continue
+                    with ExitStack() as holding:
+                        inputs = await self._hold_inputs(engine, upstream, holding)
+                        if time.monotonic() - checked > 1:
+                            await self.check_tools(engine)
+                        revision, hold = await self._run(engine, inputs)
+                break
+            else:
+                raise NoSpace("its input is evicted each time before its turn", "raise the limit")
         except ModelfsError as error:
-            self._obstacles.put(engine.spec.hash, error, _LONGEST_BACKOFF)
-            self._just_tried.put(engine.spec.hash, engine.activity is not None, _REMEMBER_OBSTACLE)
+            if engine.activity:  # it never ran
+                self._obstacles.put(engine.spec.hash, error, _LONGEST_BACKOFF)
+                self._just_tried.put(engine.spec.hash, True, _REMEMBER_OBSTACLE)
             raise
         finally:
             engine.activity = None
+        self._handing[engine] = handed = trio.Event()
+        self._nursery.start_soon(self._keep_for_readers, engine, hold, handed)
         self._saves.join(revision, lambda: self._save(revision))
+        self.cap.trim(spare=engine)
         return revision
 
-    async def _run(self, engine: Engine, recipe: str, inputs: dict[str, Blob]) -> Revision:
-        def make_way() -> None:
-            for other in self._surplus(engine):
-                log.info("evicted %s, to keep within max_engines", other.path)
-                self.registry.evict(other)
-
-        state, before = engine.state, (engine.state.failure, engine.state.failures)
-        log.info("building %s: %s of %s", engine.path, recipe, engine.spec.repo)
-        engine.activity = "building"
+    async def _run(self, engine: Engine, inputs: dict[str, Blob]) -> tuple[Revision, Hold]:
+        state, spec = engine.state, engine.spec
+        log.info("building %s: %s of %s", engine.path, spec.recipe, spec.repo)
+        engine.activity, state.running = "building", True
         engine.log.clear()
-        state.failures += 1
-        self._note_failure(engine, "the daemon died during the build")  # unless we say otherwise
+        self._obstacles.drop(spec.hash)
+        self._record(engine)
         try:
-            revision = await self._builder.build(
-                engine, self._config.recipes[recipe], inputs, make_way
-            )
+            built = await self._builder.build(engine, self._config.recipes[spec.recipe], inputs)
         except Exception as error:
-            self._note_failure(engine, as_error(error).cause)
             engine.activity = None
+            self._note_failure(engine, as_error(error).cause)
             failure = self.failure(engine) or as_error(error)
             log.warning("%s: %s", engine.path, failure)
             raise failure from None
-        except BaseException:  # the daemon is stopping
-            state.failure, state.failures, state.retry_at = *before, 0
-            self.registry.save(engine)
-            raise
-        log.info("built %s in %.1f s", engine.path, state.seconds)
-        self._obstacles.drop(engine.spec.hash)
-        state.failures = 0
-        self._note_failure(engine, None)
-        return revision
+        else:
+            log.info("built %s in %.1f s", engine.path, state.seconds)
+            state.failure, state.failures, state.retry_at = None, 0, 0
+            return built
+        finally:  # also when the daemon is stopping, which is no failure
+            state.running = False
+            self._record(engine)
 
-    def _note_failure(self, engine: Engine, cause: str | None) -> None:
+    def _note_failure(self, engine: Engine, cause: str) -> None:
         state, first = engine.state, self._config.build_backoff
-        delay = min(first * 2 ** min(state.failures - 1, 16), max(first, _LONGEST_BACKOFF))
-        state.failure, state.retry_at = cause, time.time() + delay if cause else 0
+        delay = min(first * 2 ** min(state.failures, 16), max(first, _LONGEST_BACKOFF))
+        state.failure, state.retry_at = cause, time.time() + delay
+        state.failures += 1
+
+    def _record(self, engine: Engine) -> None:
         self.registry.save(engine)
         self.registry.save_log(engine)
 
-    async def _hold_inputs(self, engine: Engine, holding: ExitStack) -> dict[str, Blob]:
+    async def _keep_for_readers(self, engine: Engine, hold: Hold, handed: trio.Event) -> None:
+        published = hold.entry.last_used
+        with trio.move_on_after(_FIRST_READER):
+            while hold.entry.last_used == published:
+                await trio.sleep(0.01)
+        self._cache.entries.release(hold, touch=False)
+        if self._handing.get(engine) is handed:
+            del self._handing[engine]
+        handed.set()
+
+    async def _ensure_upstream(self, engine: Engine, retry: bool) -> Engine | None:
+        if not engine.spec.upstream:
+            return None
+        upstream = self.planner.upstream(engine)
+        try:
+            await self.ensure(upstream, retry=retry)
+        except ModelfsError as error:
+            raise type(error)(f"its input {upstream.path}: {error.cause}", error.remedy) from None
+        return upstream
+
+    async def _hold_inputs(
+        self, engine: Engine, upstream: Engine | None, holding: ExitStack
+    ) -> dict[str, Blob]:
         spec, cache = engine.spec, self._cache
-        if spec.upstream:
-            revision = await self.ensure(self.planner.upstream(engine))
+        if upstream and (revision := self.registry.built(upstream)):
             files = {f.path: f.digest for f in cache.catalog.listing(revision).files if f.digest}
             cache.budget.admit(files.values())
+            hold = cache.entries.hold(revision.key, files[MANIFEST], upstream.path, os.getpid())
+            holding.callback(cache.entries.release, hold)
             del files[MANIFEST]  # it says more than the hash covers
-            for digest in files.values():
-                hold = cache.entries.hold(revision.key, digest, engine.path, os.getpid())
-                holding.callback(cache.entries.release, hold)
         else:
             files = await self._models.fetch(spec.repo, spec.commit, list(spec.inputs), holding)
             if files != spec.inputs:
                 raise Corrupt(f"the Hub now lists other content for commit {spec.commit}")
         return {path: cache.store.blobs[digest] for path, digest in files.items()}
-
-    def _surplus(self, new: Engine) -> list[Engine]:
-        """The engines that must go for this one to stay within the cap on their number."""
-        if not (cap := self._config.max_engines):
-            return []
-        self._cache.mapped.sweep()
-        others = (engine for engine in self.registry.engines.values() if engine is not new)
-        cached = {e: engine for engine in others if (e := self.registry.entry(engine))}
-        idle = [entry for entry in cached if not entry.holds and not entry.pinned]
-        if (excess := max(0, len(cached) + 1 - cap)) > len(idle):
-            raise NoSpace(
-                f"max_engines is {cap}, and that many are open or pinned",
-                "raise it, or close or unpin an engine",
-            )
-        return [cached[entry] for entry in self._cache.budget.first_to_go(idle)[:excess]]
 
     async def _save(self, revision: Revision) -> None:
         cache = self._cache

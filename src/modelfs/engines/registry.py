@@ -22,6 +22,7 @@ class State(msgspec.Struct):
     failure: str | None = None  # of the last build
     failures: int = 0  # in a row
     retry_at: float = 0
+    running: bool = False  # found at start, it means that the daemon died
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ class Staging:
         self.work = work
         self.model, self.out = work / "in", work / "out"
         self._budget = cache.budget
+        self.used = 0
         self._room = 0
 
     def lay_out(self, inputs: Mapping[str, Blob]) -> None:
@@ -35,22 +36,19 @@ class Staging:
         for name, _, _ in os.walk(self.model):
             os.chmod(name, 0o755)
 
+    def most(self) -> int:
+        """The room that it could have, with all evicted that may be."""
+        return self._room + self._budget.spare()
+
     async def measure(self) -> None:
         """Evict for what the builder has written, and for what it may write next."""
-        used = await trio.to_thread.run_sync(outputs.usage, self.work)
-        self._grow(used, min(_HEADROOM, self._budget.limit // 8))
+        self.used = await trio.to_thread.run_sync(outputs.usage, self.work)
+        headroom = min(_HEADROOM, self._budget.limit // 8, (self.most() - self.used) // 2)
+        self.fit(self.used + max(0, headroom))
 
     def fit(self, size: int) -> None:
-        """Have room for the finished files."""
-        if size > self._room:
-            self._grow(size, 0)
-
-    def _grow(self, used: int, headroom: int) -> None:
-        most = self._room + self._budget.spare()
-        if used > most:
-            raise self.outgrown()
         try:
-            self.take(min(most, used + headroom))
+            self.take(size)
         except NoSpace:
             raise self.outgrown() from None
 
@@ -59,7 +57,7 @@ class Staging:
         self._room = room
 
     def outgrown(self) -> ModelfsError:
-        most = format_size(self._room + self._budget.spare())
+        most = format_size(self.most())
         return ModelfsError(f"the builder outgrew the {most} that the limit leaves for it")
 
 

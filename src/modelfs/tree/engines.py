@@ -97,14 +97,8 @@ class EngineTree:
         self._links.clear()
 
     def children(self, path: TreePath, trusted: bool) -> list[str]:
-        """Only what is built, so that crawlers start no build."""
-
-        def shows(engine: Engine) -> bool:
-            return (trusted or not engine.state.restricted) and bool(self._engines.built(engine))
-
-        if len(path) == 1:
-            return [*sorted(key for key, e in self._registry.engines.items() if shows(e)), BY_NAME]
-        if len(path) == 2:
-            return sorted(self._engines.planner.recipes)
-        below = ((link, to) for link, to in self._links.newest_first() if link[: len(path)] == path)
-        return sorted({link[len(path)] for link, to in below if shows(to.engine)})
+        """Only what is built, so that crawlers start no build. No link: one may move any time."""
+        if len(path) > 1:
+            return sorted(self._engines.planner.recipes) if len(path) == 2 else []
+        shown = (e for e in self._registry.engines.values() if trusted or not e.state.restricted)
+        return [*sorted(e.spec.hash for e in shown if self._engines.built(e)), BY_NAME]
