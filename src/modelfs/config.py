@@ -29,7 +29,7 @@ class Config:
     open_timeout: float = 20
     read_timeout: float = 300
     stall_timeout: float = 15
-    connections: int = 32
+    connections: int = 24
     bandwidth: int = 0  # bytes a second; 0: no cap
     verify_first: bool = False
     passthrough: bool = True

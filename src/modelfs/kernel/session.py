@@ -45,6 +45,7 @@ class Session:
         self.opendir_flags = operations.opendir_flags
         pyfuse3.init(operations, relay.start(self), set())
         nursery.start_soon(relay.carry_replies)
+        nursery.start_soon(shortcut.run)
         nursery.start_soon(callers.run)
         nursery.start_soon(pyfuse3.main, 1, _MAX_TASKS)
 

@@ -4,16 +4,22 @@ All state belongs to the event loop. The loop holds a lock except while it sleep
 that has this lock may do whatever a task could do between two awaits, bar touching trio itself.
 """
 
+import logging
 import threading
+from collections import deque
 
 import trio
 
+from modelfs.errors import as_error
 from modelfs.kernel.callers import groups
 from modelfs.kernel.handles import Handles
 from modelfs.kernel.nodes import Nodes, Stale
 from modelfs.tree.root import Tree
 
-_PATIENCE = 0.001  # seconds; served reads queue behind a thread that waits here
+log = logging.getLogger(__name__)
+
+_RELEASE_DELAY = 0.02  # seconds
+_PATIENCE = 0.001  # served reads queue behind a thread that waits here
 
 
 class _LoopLock(trio.abc.Instrument):
@@ -35,6 +41,9 @@ class Shortcut:
         self._handles = handles
         trio.lowlevel.add_instrument(loop := _LoopLock())
         self._lock = loop.lock
+        self._token = trio.lowlevel.current_trio_token()
+        self._released = deque[int]()
+        self._news, self._announced = trio.Event(), False
 
     def open(self, node: int, uid: int, gid: int, pid: int) -> tuple[int, int, int] | None:
         """The handle, flags and backing id, or None to leave this open to pyfuse3."""
@@ -57,14 +66,24 @@ class Shortcut:
             self._lock.release()
 
     def release(self, handle_id: int) -> bool:
-        """False leaves it to pyfuse3."""
-        if not self._lock.acquire(timeout=_PATIENCE):
+        """False leaves it to pyfuse3. Ranks open the same files together, so the work is put off:
+        it stays out of their way, and the node is still set up when the next one comes."""
+        handle = self._handles.by_id.get(handle_id)
+        if not handle or not handle.node.backing:
             return False
-        try:
-            handle = self._handles.by_id.get(handle_id)
-            if not handle or handle.reader.is_fetching:
-                return False
-            self._handles.remove(handle_id)
-            return True
-        finally:
-            self._lock.release()
+        self._released.append(handle_id)
+        if not self._announced:
+            self._announced = True
+            self._token.run_sync_soon(lambda: self._news.set())
+        return True
+
+    async def run(self) -> None:
+        while True:
+            await self._news.wait()
+            await trio.sleep(_RELEASE_DELAY)
+            self._news, self._announced = trio.Event(), False
+            while self._released:
+                try:
+                    self._handles.remove(self._released.popleft())
+                except Exception as error:
+                    log.warning("closing a file failed: %s", as_error(error))

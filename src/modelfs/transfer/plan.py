@@ -5,9 +5,10 @@ MIN_RANGE = 2
 
 
 def range_size(remaining: int, connections: int) -> int:
-    """Blocks a request. Ranges shrink as the work runs out, so all connections end together."""
+    """Blocks a request. The hash and the readers trail the link by all that is in flight, so
+    that shrinks to a quarter of what is left."""
     size = MAX_RANGE
-    while size > MIN_RANGE and size * connections > 2 * remaining:
+    while size > MIN_RANGE and 4 * size * connections > remaining:
         size //= 2
     return size
 

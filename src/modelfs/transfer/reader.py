@@ -36,11 +36,6 @@ class Reader:
         return self._cache.store.blobs.get(self.file.digest)
 
     @property
-    def is_fetching(self) -> bool:
-        """Whether it has had to do with the scheduler."""
-        return self._download is not None
-
-    @property
     def loading(self) -> bool:
         """Whether the whole file is on its way, so that further reads tell nothing new."""
         return self._download is not None and self._download.loading
