@@ -6,6 +6,7 @@ import mmap
 import os
 import stat
 import sys
+import time
 
 import pytest
 
@@ -236,3 +237,22 @@ def test_an_outside_unmount_ends_the_daemon(mount):
     assert run("umount", fs.path).returncode == 0
     eventually(lambda: not fs.running())
     assert fs.process.returncode == 0
+
+
+def test_an_overlay_gives_a_loader_a_folder_to_write_in(mount, tmp_path):
+    upper, work, merged = folders = [tmp_path / name for name in ("upper", "work", "merged")]
+    for folder in folders:
+        folder.mkdir()
+    lower = mount().model("acme/tiny")
+    options = f"lowerdir={lower},upperdir={upper},workdir={work}"
+    assert run("mount", "-t", "overlay", "overlay", "-o", options, merged).returncode == 0
+    try:
+        (merged / "config.json.lock").touch()
+        with (merged / "model.safetensors").open("rb") as cold:
+            assert cold.read() == by_shared_map(merged / "model.safetensors") == WEIGHTS
+            assert by_read(lower / "model.safetensors") == WEIGHTS
+            assert by_read(merged / "model.safetensors") == WEIGHTS
+        time.sleep(1.2)  # until the kernel has to ask about names again
+        assert by_read(merged / "model.safetensors") == WEIGHTS
+    finally:
+        run("umount", "-l", merged)

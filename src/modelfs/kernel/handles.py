@@ -58,10 +58,10 @@ class Handles:
         self._sent_away: set[int] = set()
         self._ids = itertools.count(int.from_bytes(os.urandom(7)))  # none of an earlier daemon's
 
-    def add(self, node_id: int, reader: Reader, pid: int) -> int:
+    def add(self, node_id: int, reader: Reader, pid: int, flags: int) -> int:
         """Takes the reader over, also when it fails."""
         try:
-            node = self._node_for(node_id, reader.blob, pid)
+            node = self._node_for(node_id, reader.blob, pid, flags)
         except BaseException:
             reader.close()
             raise
@@ -69,7 +69,7 @@ class Handles:
         self.by_id[handle := next(self._ids)] = Handle(node, reader, reader.file.digest.size, pid)
         return handle
 
-    def _node_for(self, node_id: int, blob: Blob | None, pid: int) -> OpenNode:
+    def _node_for(self, node_id: int, blob: Blob | None, pid: int, flags: int) -> OpenNode:
         whole = blob if blob and blob.verified else None
         # The kernel retries an open once, and cannot look /proc/self/fd/N up again.
         is_retry = pid in self._sent_away
@@ -77,7 +77,7 @@ class Handles:
         node = self._open.get(node_id)
         if node is None:
             node = self._open[node_id] = self._first_open(node_id, whole)
-        elif not is_retry and self._is_outdated(node, whole):
+        elif not is_retry and self._is_outdated(node, whole, flags):
             self._nodes.retire(node_id)
             self._sent_away.add(pid)
             raise Stale
@@ -141,9 +141,11 @@ class Handles:
         self._unchecked.pop(node_id, None)
         return node
 
-    def _is_outdated(self, node: OpenNode, whole: Blob | None) -> bool:
+    def _is_outdated(self, node: OpenNode, whole: Blob | None, flags: int) -> bool:
         if node.source and node.source.discarded:
             return True
+        if flags & os.O_NOATIME:  # how an overlay opens its lower files, and it cannot look again
+            return False
         upgrade = whole is not None and self._passthrough.enabled and not node.backing
         return upgrade and not self._is_locked(node)
 

@@ -133,7 +133,7 @@ class Operations(pyfuse3.Operations):
             assert anchor.revision
             if not (reader := await self._open(anchor.revision, item, ctx.pid)):
                 raise Stale
-            return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid)))
+            return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid, flags)))
 
     async def release(self, fh: FileHandleT) -> None:
         if handle := self._handles.by_id.get(fh):

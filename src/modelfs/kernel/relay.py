@@ -32,7 +32,9 @@ _REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
 
 class Hooks(Protocol):
     # Called from the relay's threads:
-    def open(self, node: int, uid: int, gid: int, pid: int) -> tuple[int, int, int] | None: ...
+    def open(
+        self, node: int, uid: int, gid: int, pid: int, flags: int
+    ) -> tuple[int, int, int] | None: ...
     def release(self, handle: int) -> bool: ...
     def disconnected(self) -> None: ...
     def read(self, unique: int, pid: int, handle: int, offset: int, size: int) -> None: ...
@@ -104,10 +106,11 @@ class Relay:
             return None
         _, opcode, unique, node, uid, gid, pid, _ = IN_HEADER.unpack_from(request)
         handle, offset, size = wire.READ_IN.unpack_from(request, IN_HEADER.size)
+        (flags,) = wire.OPEN_IN.unpack_from(request, IN_HEADER.size)
         try:
             if opcode == wire.READ:
                 return unique, pid, handle, offset, size
-            if opcode == wire.OPEN and (opened := hooks.open(node, uid, gid, pid)):
+            if opcode == wire.OPEN and (opened := hooks.open(node, uid, gid, pid, flags)):
                 self.reply(unique, OPEN_OUT.pack(*opened))
             elif opcode == wire.RELEASE and hooks.release(handle):
                 self.reply(unique)

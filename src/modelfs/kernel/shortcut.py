@@ -45,7 +45,9 @@ class Shortcut:
         self._released = deque[int]()
         self._news, self._announced = trio.Event(), False
 
-    def open(self, node: int, uid: int, gid: int, pid: int) -> tuple[int, int, int] | None:
+    def open(
+        self, node: int, uid: int, gid: int, pid: int, flags: int
+    ) -> tuple[int, int, int] | None:
         """The handle, flags and backing id, or None to leave this open to pyfuse3."""
         if not self._lock.acquire(timeout=_PATIENCE):
             return None
@@ -56,7 +58,7 @@ class Shortcut:
                 return None
             if not (reader := self._tree.files.open_cached(revision, item, pid)):
                 return None
-            handle = self._handles.add(node, reader, pid)
+            handle = self._handles.add(node, reader, pid, flags)
             return handle, *self._handles.open_reply(handle)
         except Stale:
             raise

@@ -13,6 +13,7 @@ INIT, OPENDIR, INTERRUPT, IOCTL, READDIRPLUS = 26, 27, 36, 39, 44
 IN_HEADER = struct.Struct("<IIQQIIII")  # length, opcode, unique, node, uid, gid, pid, padding
 OUT_HEADER = struct.Struct("<IiQ")  # length, negated errno, unique
 READ_IN = struct.Struct("<QQI")  # handle, offset, size; RELEASE too starts with the handle
+OPEN_IN = struct.Struct("<I")  # flags
 OPEN_OUT = struct.Struct("<QIi")  # handle, flags, backing id
 U64 = struct.Struct("<Q")
 

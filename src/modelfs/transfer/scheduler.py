@@ -38,10 +38,9 @@ class Scheduler:
         self.filler = Filler(cache, nursery, self.poke)
         self._nursery = nursery
         self._throttle = Throttle(config.bandwidth)
-        useful = (
-            1 + config.bandwidth // _RATE_A_CONNECTION if config.bandwidth else config.connections
-        )
-        self._connections = min(config.connections, useful)
+        self._connections = config.connections
+        if config.bandwidth:
+            self._connections = min(config.connections, 1 + config.bandwidth // _RATE_A_CONNECTION)
         self._most = max(MAX_JOBS, 2 * self._connections)
         self._threads = trio.CapacityLimiter(self._most)
         self._running = 0
@@ -62,7 +61,8 @@ class Scheduler:
         the link and the limit."""
         for file in files:
             blob = self.cache.store.blobs.get(file.digest)
-            if not (blob and blob.verified) and len(self.downloads) < MAX_BACKGROUND:
+            missing = file.digest.size and not (blob and blob.verified)
+            if missing and len(self.downloads) < MAX_BACKGROUND:
                 self.cache.entries.link(file.entry, file.digest)
                 download = self.download(file)
                 download.background |= whole or file.digest.size <= SMALL
