@@ -82,7 +82,9 @@ async def build(tree: Tree, request: messages.BuildEngine, client: Client) -> me
     return describe(tree, engine)
 
 
-async def _build(tree: Tree, engine: Engine, client: Client, force: bool) -> None:
+async def _build(
+    tree: Tree, engine: Engine, client: Client, force: bool, pin: bool = False
+) -> None:
     """Only the trusted may skip the back-off after a failure."""
     engines = tree.engines
     if force:
@@ -93,7 +95,12 @@ async def _build(tree: Tree, engine: Engine, client: Client, force: bool) -> Non
             raise Busy(f"{holder.path} is {holder.reason}", "close it, or leave out --force")
     engines.drop_if_used_up(engine, 0)
     start = engines.build if force else engines.ensure
-    await engines.save(await start(engine, retry=client.trusted))
+    revision = await start(engine, retry=client.trusted)
+    if pin:  # at once, while a new engine is still held
+        entry = tree.cache.entries.by_key[revision.key]
+        tree.cache.budget.admit(entry.files)
+        tree.cache.entries.pin(entry, True)
+    await engines.save(revision)
     await engines.hand_over(engine)
     if force:
         await outlast_leases()
@@ -109,14 +116,8 @@ async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> me
         raise BadInput(f"the recipe {engine.spec.recipe} is not reusable, so it cannot be pinned")
     before = tree.engines.built(engine)
     if not request.dry_run:
-        await _build(tree, engine, client, request.force)
+        await _build(tree, engine, client, request.force, request.pin)
     revision, entry = tree.engines.built(engine), tree.engines.registry.entry(engine)
-    if request.pin and not request.dry_run:
-        if not entry:
-            raise Busy("the engine was evicted as soon as it was built", "try again")
-        tree.cache.budget.admit(entry.files)
-        tree.cache.entries.pin(entry, True)
-        await tree.cache.index.flush()
     files = tree.listing(revision).files if revision else []
     report = [messages.FetchedFile(file.path, file.size, before is not None) for file in files]
     return messages.Fetched(engine.path, "", report, entry is not None and entry.pinned)
