@@ -192,8 +192,14 @@ def test_without_passthrough_a_second_load_comes_from_the_page_cache(mount):
     by_read(path)
     status = fs.json("status")
     assert status["read_path"] == "served" and "turned off" in status["read_path_reason"]
-    assert by_read(path) == WEIGHTS
-    assert fs.json("status")["served_reads"] == status["served_reads"]
+
+    def reads_of_a_load():
+        before = fs.json("status")["served_reads"]
+        assert by_read(path) == WEIGHTS
+        return fs.json("status")["served_reads"] - before
+
+    # The kernel may reclaim pages at any time, but not before every load.
+    assert any(reads_of_a_load() == 0 for _ in range(3))
 
 
 def test_reads_stream_before_the_download_ends(mount, hub):

@@ -101,6 +101,7 @@ async def _build(
         tree.cache.budget.admit(entry.files)
         tree.cache.entries.pin(entry, True)
     await engines.save(revision)
+    await tree.cache.index.flush()  # the save may have begun before the pin
     await engines.hand_over(engine)
     if force:
         await outlast_leases()
