@@ -5,7 +5,7 @@ import codecs
 from modelfs import names
 from modelfs.control import messages
 from modelfs.control.lookup import find, require_trust
-from modelfs.control.manage import kept_open
+from modelfs.control.manage import PINNED, finish_removal, kept_open
 from modelfs.control.server import Client
 from modelfs.engines.registry import Engine
 from modelfs.errors import BadInput, Busy, ModelfsError
@@ -161,15 +161,12 @@ async def remove(
     if engine.activity:
         kept = [messages.Kept(engine.path, engine.activity)]
     elif entry and entry.pinned:
-        kept = [messages.Kept(engine.path, "pinned; run modelfs unpin first")]
+        kept = [messages.Kept(engine.path, PINNED)]
     elif forget and needing:
         kept = [messages.Kept(engine.path, f"the input of {other}") for other in needing]
     elif not (kept := kept_open(registry.evict(engine))) and forget:
         registry.forget(engine)
-    freed = before - tree.cache.store.used
-    await tree.cache.store.freed()
-    await tree.cache.index.flush()
-    return messages.Removed(freed, [] if kept else [engine.path], kept)
+    return await finish_removal(tree, before, [] if kept else [engine.path], kept)
 
 
 async def state(tree: Tree, path: TreePath, client: Client) -> str:

@@ -1,14 +1,16 @@
 """`unpin`, `rm` and `refresh`."""
 
 import os
-from pathlib import Path
 
+from modelfs import processes
 from modelfs.cache.entries import Entry, Hold
 from modelfs.control import messages, report
 from modelfs.control.lookup import Target, find, find_all, require_trust
 from modelfs.control.server import Client
 from modelfs.errors import NotFound
 from modelfs.tree.root import Tree
+
+PINNED = "pinned; run modelfs unpin first"
 
 
 async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
@@ -30,16 +32,23 @@ async def remove(tree: Tree, request: messages.Remove, client: Client) -> messag
         revision = target.revision
         entry = cache.entries.by_key.get(revision.key)
         if entry and entry.pinned:
-            kept.append(messages.Kept(revision.path(), "pinned; run modelfs unpin first"))
+            kept.append(messages.Kept(revision.path(), PINNED))
             continue
         holds = _release(tree, entry, target) if entry else []
         kept += kept_open(holds)
         if not holds and not target.path:
             cache.catalog.forget(revision)
             removed.append(revision.key)
-    freed = before - cache.store.used
-    await cache.store.freed()
-    await cache.index.flush()
+    return await finish_removal(tree, before, removed, kept)
+
+
+async def finish_removal(
+    tree: Tree, used_before: int, removed: list[str], kept: list[messages.Kept]
+) -> messages.Removed:
+    """The answer, once the disk has the space back and the index agrees."""
+    freed = used_before - tree.cache.store.used
+    await tree.cache.store.freed()
+    await tree.cache.index.flush()
     return messages.Removed(freed, removed, kept)
 
 
@@ -79,9 +88,6 @@ def kept_open(holds: list[Hold]) -> list[messages.Kept]:
 def _process(thread: int) -> str:
     if thread == os.getpid():
         return "a build"
-    try:
-        lines = Path(f"/proc/{thread}/status").read_text(errors="replace").splitlines()
-    except OSError:
+    if not (status := processes.status(thread)):
         return f"a process that had it from pid {thread}" if thread else "another pid namespace"
-    status = dict(line.partition(":\t")[::2] for line in lines)
     return f"{status['Name']} (pid {status['Tgid']})"

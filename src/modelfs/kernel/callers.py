@@ -8,9 +8,10 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import trio
+
+from modelfs import processes
 
 _POLL = 0.2
 
@@ -26,17 +27,9 @@ _ENDING = _mask(signal.SIGINT, signal.SIGTERM)
 _DUMPING = _mask(signal.SIGQUIT, signal.SIGABRT, signal.SIGXCPU)
 
 
-def _status(pid: int) -> dict[bytes, bytes]:
-    try:
-        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
-    except OSError:
-        return {}
-    return dict(line.partition(b":")[::2] for line in lines)
-
-
 def groups(pid: int, gid: int) -> Iterator[int]:
     yield gid
-    yield from map(int, _status(pid).get(b"Groups", b"").split())
+    yield from map(int, processes.status(pid).get("Groups", "").split())
 
 
 def _is_gone(pid: int) -> bool:
@@ -49,13 +42,13 @@ def _is_gone(pid: int) -> bool:
 
 def _fate(pid: int) -> tuple[bool, bool]:
     """Whether the caller is sure to die, and whether it has been asked to."""
-    if not (status := _status(pid)):
+    if not (status := processes.status(pid)):
         return _is_gone(pid), False
     own, shared, blocked, caught = (
-        int(status[name], 16) for name in (b"SigPnd", b"ShdPnd", b"SigBlk", b"SigCgt")
+        int(status[name], 16) for name in ("SigPnd", "ShdPnd", "SigBlk", "SigCgt")
     )
     pending = (own | shared) & ~blocked
-    dying = bool(pending & (_KILL | _DUMPING & ~caught)) or b"Z" in status[b"State"]
+    dying = bool(pending & (_KILL | _DUMPING & ~caught)) or "Z" in status["State"]
     return dying, bool(pending & _ENDING)
 
 
