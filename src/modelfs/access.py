@@ -20,6 +20,10 @@ class Access:
         """`groups` is read only if the user alone does not settle it."""
         return uid in (0, self.uid) or (self.gid is not None and self.gid in groups)
 
+    def require_reader(self, trusted: bool) -> None:
+        if not trusted:
+            raise self.refusal("read gated and private models, and their engines")
+
     def refusal(self, what: str) -> Denied:
         join = "join that group" if self.gid is not None else "create and join it, and remount"
         return Denied(

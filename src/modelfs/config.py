@@ -19,8 +19,10 @@ def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "modelfs"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Config:
+    """A reload changes it in place, so read each setting when it is needed."""
+
     cache_dir: Path = field(default_factory=_default_cache_dir)
     limit: int | None = None  # None: fitted to the disk
     min_free: int | None = None  # None: fitted to the disk
@@ -74,19 +76,26 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def load(file: Path | None, flags: Mapping[str, str | None]) -> Config:
-    """Settings from `file` (else MODELFS_CONFIG, else the system's), MODELFS_* and `flags`."""
+def find(file: Path | None) -> Path | None:
+    """The config file: this one, else MODELFS_CONFIG, else the system's if it exists."""
     if file is None and (named := os.environ.get("MODELFS_CONFIG")):
-        file = Path(named)
-    if file is None and os.path.exists(SYSTEM_FILE):
-        file = SYSTEM_FILE
+        return Path(named)
+    return file or (SYSTEM_FILE if os.path.exists(SYSTEM_FILE) else None)
 
+
+def load(file: Path | None, flags: Mapping[str, str | None]) -> Config:
+    file = find(file)
+    return parse(file, read(file), flags)
+
+
+def parse(file: Path | None, text: str, flags: Mapping[str, str | None]) -> Config:
+    """Settings from the text of `file`, MODELFS_* and `flags`."""
     values: dict[str, Any] = {}
     given: list[tuple[str, str, object]] = []
     if unit_cache := os.environ.get("CACHE_DIRECTORY"):
         given.append(("CACHE_DIRECTORY", "cache_dir", unit_cache))
     if file:
-        settings = _read(file)
+        settings = _tables(file, text)
         with at(str(file)):
             values["recipes"] = from_tables(settings.pop("recipes", {}))
         given += [(f"{file}: {key}", key, value) for key, value in settings.items()]
@@ -110,17 +119,24 @@ def _parse(key: str, raw: object) -> object:
     return _PARSERS[key](str(raw).strip())
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read(file: Path | None) -> str:
+    if not file:
+        return ""
     try:
         with file.open(encoding="utf-8-sig") as stream:
             text = stream.read(MIB + 1)
-        if len(text) > MIB:
-            raise BadInput(f"{file} is over 1 MiB, too large for a config file")
-        settings = tomllib.loads(text)
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadInput(f"{file} is not UTF-8 text", "save it as UTF-8") from None
+    if len(text) > MIB:
+        raise BadInput(f"{file} is over 1 MiB, too large for a config file")
+    return text
+
+
+def _tables(file: Path, text: str) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise BadInput(f"{file}: {error}", 'sizes and durations need quotes: "500GB"') from None
     if isinstance(folder := settings.get("cache_dir"), str) and folder.strip():

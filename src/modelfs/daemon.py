@@ -1,6 +1,5 @@
 """Wires the parts together in one trio nursery."""
 
-import dataclasses
 import gc
 import logging
 import os
@@ -15,15 +14,20 @@ import trio
 
 from modelfs import logs, mounts, notify
 from modelfs.cache import Cache, open_cache
-from modelfs.config import SYSTEM_FILE, Config
+from modelfs.config import SYSTEM_FILE
 from modelfs.control import commands
 from modelfs.control.report import MountState
 from modelfs.control.server import Server
 from modelfs.engines.toolbox import Toolbox
-from modelfs.errors import BadInput, ModelfsError, as_error
+from modelfs.errors import BadInput, as_error
+from modelfs.journal import Journal
+from modelfs.kernel import connection as connections
 from modelfs.kernel import device
-from modelfs.kernel.session import Session, mounted
+from modelfs.kernel.connection import Connection
+from modelfs.kernel.session import Session
+from modelfs.notify import RESTART, SIGNALS
 from modelfs.origins.hub import Hub
+from modelfs.settings import Settings
 from modelfs.transfer.scheduler import Scheduler
 from modelfs.tree.root import Tree
 from modelfs.units import format_size
@@ -34,26 +38,34 @@ _SERVICE_SECRETS = [SYSTEM_FILE.with_name(name) for name in ("token", "environme
 _SAVE_ON_EXIT = 30  # seconds
 
 
-def run(mountpoint: Path, config: Config) -> None:
-    """Serve until a signal or an unmount."""
+def run(mountpoint: Path, settings: Settings) -> None:
+    """Serve until a signal or an unmount, on the last daemon's mount if systemd has kept it."""
     logs.set_up()
-    point = Path(os.path.realpath(mountpoint))
-    config = dataclasses.replace(config, cache_dir=Path(os.path.realpath(config.cache_dir)))
-    _check_apart(point, config.cache_dir)
-    hub = Hub(config)
-    device.prepare(point)
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when a file that we lease is opened
     os.umask(0o077)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.001)  # the longest that busy Python code delays a served read
-    with open_cache(config) as cache:
-        try:
-            trio.run(_main, point, config, cache, hub)
-        except ExceptionGroup as group:
-            if len(group.exceptions) == 1 and isinstance(group.exceptions[0], ModelfsError):
-                raise group.exceptions[0] from None
-            raise
+    connection = connections.inherit(mountpoint)
+    try:
+        journal = connection.journal if connection else Journal()
+        config = settings.load(journal)
+        point = connection.point if connection else Path(os.path.realpath(mountpoint))
+        _check_apart(point, config.cache_dir)
+        hub = Hub(config)
+        if not connection:
+            device.prepare(point)
+        with open_cache(config) as cache:
+            if not connection:
+                depth = device.stack_depth(config.cache_dir) if config.passthrough else 0
+                connection = connections.mount(mountpoint, point, journal, depth)
+            trio.run(_main, connection, settings, cache, hub)
+    except BaseException as error:
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if connection and (isinstance(error, BadInput) or not notify.is_supervised()):
+            connection.end()  # no daemon will follow
+        raise error from error.__cause__
 
 
 def _check_apart(point: Path, cache_dir: Path) -> None:
@@ -65,31 +77,31 @@ def _check_apart(point: Path, cache_dir: Path) -> None:
         raise BadInput(f"the mount point {point} is inside the cache", "choose one outside it")
 
 
-async def _main(point: Path, config: Config, cache: Cache, hub: Hub) -> None:
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+async def _main(connection: Connection, settings: Settings, cache: Cache, hub: Hub) -> None:
+    point, config = connection.point, settings.config
+    with trio.open_signal_receiver(*SIGNALS) as signals:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         async with trio.open_nursery() as nursery:
             scheduler = Scheduler(cache, config, nursery)
-            tree = Tree(
-                hub,
-                scheduler,
-                Toolbox(point, [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS], nursery),
-                nursery,
-            )
-            server = Server(tree.access)
-            with mounted(point, server.name, tree, nursery) as session:
-                nursery.start_soon(scheduler.run)
-                nursery.start_soon(cache.mapped.run)
-                answer = partial(commands.answer, tree, partial(_state, point, session))
-                nursery.start_soon(server.run, answer)
-                nursery.start_soon(_end_on_signal, signals, session)
-                nursery.start_soon(_feed_watchdog)
-                gc.freeze()  # what start-up made lives on, and would slow every collection
-                limit = format_size(cache.budget.limit)
-                log.info("mounted at %s, limit %s; %s", point, limit, session.passthrough.reason)
-                notify.notify("READY=1")
-                await session.ended.wait()
-                notify.notify("STOPPING=1")
+            secrets = [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS]
+            tree = Tree(hub, scheduler, Toolbox(point, secrets, nursery), nursery)
+            session = Session(tree, connection, nursery)
+            nursery.start_soon(scheduler.run)
+            nursery.start_soon(cache.mapped.run)
+            answer = partial(commands.answer, tree, partial(_state, point, session))
+            nursery.start_soon(Server(connection.control, tree.access).run, answer)
+            nursery.start_soon(_feed_watchdog)
+            gc.freeze()  # what start-up made lives on, and would slow every collection
+            limit = format_size(cache.budget.limit)
+            log.info("mounted at %s, limit %s; %s", point, limit, session.passthrough.reason)
+            notify.notify("READY=1")
+            restarting = await _ending(signals, session) == RESTART and notify.is_supervised()
+            notify.notify("STOPPING=1")
+            if not restarting:
+                connection.end()
             nursery.cancel_scope.cancel()
+        if restarting:
+            return log.info("leaving %s to the next daemon", point)
         with trio.move_on_after(_SAVE_ON_EXIT):
             try:
                 await cache.store.save_all()
@@ -105,9 +117,19 @@ def _state(point: Path, session: Session) -> MountState:
     )
 
 
-async def _end_on_signal(signals: AsyncIterator[int], session: Session) -> None:
-    await anext(signals)
-    session.ended.set()
+async def _ending(signals: AsyncIterator[int], session: Session) -> int | None:
+    """Wait for a signal, or for an unmount."""
+
+    async def unmounted() -> None:
+        await session.unmounted.wait()
+        nursery.cancel_scope.cancel()
+
+    received = None
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(unmounted)
+        received = await anext(signals)
+        nursery.cancel_scope.cancel()
+    return received
 
 
 async def _feed_watchdog() -> None:

@@ -37,6 +37,10 @@ class Digest(str):
         return int(self.rpartition("-")[2])
 
     @property
+    def kind(self) -> str:
+        return self.partition("-")[0]
+
+    @property
     def hex(self) -> str:
         return self.split("-")[1]
 

@@ -7,6 +7,7 @@ from modelfs.errors import BadInput
 
 KIB = 1 << 10
 MIB = 1 << 20
+GIB = 1 << 30
 GB = 10**9
 
 _NUMBER = r"(\d{1,18}(?:\.\d{0,9})?|\.\d{1,9})"

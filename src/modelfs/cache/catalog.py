@@ -43,6 +43,10 @@ class Revision:
     def engine(self) -> str | None:
         return self.repo.rpartition("/")[2] if self.key[0] == "/" else None
 
+    @property
+    def is_model(self) -> bool:
+        return self.key[0] != "/"
+
     def path(self, file: str = "") -> str:
         """The one spelling of a path in the mount that logs and messages use."""
         folder = self.repo[1:] if self.engine else f"{MODELS}/{self.repo}/{self.commit}"
@@ -88,7 +92,7 @@ class Catalog:
                 self._register_ref(Ref(name, rev, revision, checked, newer))
 
     def listing(self, revision: Revision) -> Listing:
-        return _unpack(self._packed(revision))
+        return _unpack(self.packed(revision))
 
     def ref(self, name: str, rev: str) -> Ref | None:
         return self.refs.get(name.lower(), {}).get(rev)
@@ -117,6 +121,12 @@ class Catalog:
         finally:
             self._budget.promise(-room)
         return revision
+
+    def revive(
+        self, key: str, restricted: bool, modified: float, size: int, packed: bytes
+    ) -> Revision:
+        """A revision that the last daemon gave to the kernel, whether or not the index has it."""
+        return self._alive.setdefault(key, Revision(key, restricted, modified, size, packed))
 
     def keep(self, revision: Revision) -> None:
         """Remember again a revision that is in use after it was forgotten."""
@@ -151,7 +161,7 @@ class Catalog:
     def forget(self, revision: Revision) -> None:
         if revision.key not in self.revisions:
             return
-        self._packed(revision)
+        self.packed(revision)
         del self.revisions[revision.key]
         if not revision.engine:
             _remove(self.repos, revision.repo.lower(), revision.commit)
@@ -161,7 +171,7 @@ class Catalog:
         self._index.write("DELETE FROM refs WHERE revision = ?", revision.key)
         self._index.write("DELETE FROM revisions WHERE key = ?", revision.key)
 
-    def _packed(self, revision: Revision) -> bytes:
+    def packed(self, revision: Revision) -> bytes:
         if revision.packed is None:
             query = "SELECT listing FROM revisions WHERE key = ?"
             revision.packed = bytes(self._index.read(query, revision.key).fetchall()[0][0])

@@ -11,6 +11,7 @@ Write order, so that a power cut never turns a hole into zeros:
 import os
 import re
 import secrets
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,7 @@ class Store:
         self.folder = folder
         self.blobs: dict[Digest, Blob] = {}
         self.used = 0
+        self.on_discard: Callable[[Blob], None] = lambda _: None  # of one that is unchecked
         self._unwritten = 0
         self._index = index
         self._whole, self._partial = f"{folder}/blobs", f"{folder}/partial"
@@ -119,6 +121,8 @@ class Store:
     def remove(self, blob: Blob) -> None:
         if blob.discarded:
             return
+        if not blob.verified:
+            self.on_discard(blob)
         with suppress(FileNotFoundError):
             # Freeing a large file takes seconds, and falls to whoever closes it last.
             descriptor = os.open(blob.path, os.O_PATH) if len(self._closing) < 64 else None

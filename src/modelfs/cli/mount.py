@@ -1,5 +1,6 @@
 """`modelfs mount`: the daemon, in the foreground."""
 
+import signal
 from pathlib import Path
 
 import click
@@ -21,8 +22,10 @@ def mount(
     no_passthrough: bool,
 ) -> None:
     """Mount at MOUNTPOINT, until stopped or unmounted."""
-    from modelfs import config
+    from modelfs import notify
 
+    if notify.is_supervised():  # a stop during start-up must still end the mount that is kept
+        signal.pthread_sigmask(signal.SIG_BLOCK, notify.SIGNALS)
     if not mountpoint:
         raise BadInput("the mount point is an empty string", "name a folder")
     flags = {
@@ -30,7 +33,6 @@ def mount(
         "limit": limit,
         "passthrough": "false" if no_passthrough else None,
     }
-    settings = config.load(None if config_file is None else Path(config_file), flags)
     try:
         from modelfs import daemon
     except ImportError as error:
@@ -41,4 +43,8 @@ def mount(
             "run `apt install fuse3 libfuse3-dev pkg-config gcc python3-dev`, "
             "then `pip install pyfuse3`",
         ) from None
-    daemon.run(Path(mountpoint), settings)
+    from modelfs.settings import Settings
+
+    daemon.run(
+        Path(mountpoint), Settings(None if config_file is None else Path(config_file), flags)
+    )

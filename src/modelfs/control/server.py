@@ -1,6 +1,5 @@
 """The daemon's end of the control socket."""
 
-import secrets
 import socket
 import struct
 from collections.abc import Awaitable, Callable
@@ -31,15 +30,10 @@ Handler = Callable[[Request, Client], Awaitable[object]]
 
 
 class Server:
-    """Its abstract address is random and bound before the mount names it, so nobody can take it."""
-
-    def __init__(self, access: Access) -> None:
-        self.name = f"modelfs:{secrets.token_hex(6)}"
+    def __init__(self, listener: socket.socket, access: Access) -> None:
+        self._socket = listener
         self._access = access
         self._clients: dict[int, int] = {}
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.bind(f"\0{self.name}")
-        self._socket.listen(1024)
 
     async def run(self, handle: Handler) -> None:
         async def serve(stream: trio.SocketStream) -> None:

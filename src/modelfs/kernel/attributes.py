@@ -2,7 +2,6 @@
 
 import os
 import stat
-import time
 
 from pyfuse3 import EntryAttributes, InodeT, ModeT
 
@@ -10,30 +9,28 @@ from modelfs.access import Access
 from modelfs.cache.catalog import Revision
 from modelfs.kernel.nodes import Anchor
 from modelfs.listing import Item
-from modelfs.tree.branches import LEASE
-
-FOREVER = 365 * 86400
+from modelfs.tree.place import FOREVER
 
 
 class Attributes:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, mounted: float) -> None:
         self._access = access
         self._gid = os.getegid() if access.gid is None else access.gid
-        self._started = time.time()
+        self._mounted = mounted
 
     def of_anchor(self, anchor: Anchor) -> EntryAttributes:
         """A private revision's own folder is the door: inside it, modes are as anywhere else."""
-        revision = anchor.revision
-        closed = 0o700 if self._access.gid is None else 0o750
-        mode = closed if revision and revision.restricted else 0o755
-        modified = revision.modified if revision else self._started
-        timeout = 0 if anchor.pending else LEASE if revision or len(anchor.path) > 2 else FOREVER
-        return self._make(anchor.node(), stat.S_IFDIR | mode, 0, modified, timeout)
+        place = anchor.place
+        mode = stat.S_IFDIR | 0o755 if place.text is None else stat.S_IFREG | 0o644
+        if place.restricted:
+            mode &= ~0o077 if self._access.gid is None else ~0o007
+        modified = place.revision.modified if place.revision else self._mounted
+        return self._make(anchor.node(), mode, len(place.text or b""), modified, place.lease)
 
     def of_link(self, anchor: Anchor, length: int) -> EntryAttributes:
         """Whether it leads anywhere takes a wait to find out, so each `stat` asks."""
-        attributes = self._make(anchor.node(), stat.S_IFLNK | 0o777, length, self._started, 0)
-        attributes.entry_timeout = FOREVER
+        attributes = self._make(anchor.node(), stat.S_IFLNK | 0o777, length, self._mounted, 0)
+        attributes.entry_timeout = anchor.place.lease
         return attributes
 
     def of_folder(self, node: int, revision: Revision) -> EntryAttributes:
@@ -45,6 +42,10 @@ class Attributes:
 
     def of_absence(self) -> EntryAttributes:
         return self._make(0, 0, 0, 0, FOREVER)
+
+    def of_type(self, is_folder: bool) -> EntryAttributes:
+        """For a folder's entry that gives the kernel no node."""
+        return self._make(0, stat.S_IFDIR if is_folder else stat.S_IFREG, 0, 0, 0)
 
     def _make(
         self, node: int, mode: int, size: int, modified: float, timeout: float

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -66,6 +67,18 @@ def mount(point: Path, source: str) -> int:
 def unmount(point: Path) -> None:
     if _libc.umount2(bytes(point), _MNT_FORCE | _MNT_DETACH | _UMOUNT_NOFOLLOW) != 0:
         _fusermount(["-u", "-z", "--", str(point)])
+
+
+def is_aborted(device: int) -> bool:
+    poll = select.poll()
+    poll.register(device, select.POLLERR)
+    return bool(poll.poll(0))
+
+
+def stack_depth(cache_dir: Path) -> int:
+    """The kernel allows two layers. Take only one if we can, so an overlay fits on top."""
+    below = mounts.mount_holding(cache_dir)
+    return 2 if below and below.fs_type == "overlay" else 1
 
 
 def raise_read_ahead(device: str) -> None:

@@ -1,62 +1,40 @@
 """Open files: whether each is passed through or served, and which copy its bytes came from."""
 
-import itertools
 import os
-from dataclasses import dataclass
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
 from modelfs.cache.blob import Blob, blocks_of
-from modelfs.cache.mapped import Mapped
 from modelfs.errors import Corrupt
+from modelfs.journal import Notes
 from modelfs.kernel import wire
+from modelfs.kernel.connection import Connection
 from modelfs.kernel.nodes import Nodes, Stale, inode_number
+from modelfs.kernel.opens import Handle, HandleNote, NodeNote, OpenNode
 from modelfs.kernel.passthrough import Passthrough
 from modelfs.transfer.reader import Reader
-
-
-@dataclass(eq=False, slots=True)
-class OpenNode:
-    """What a node's handles share, as they share its pages in the kernel."""
-
-    id: int
-    handles: int = 0
-    backing: int | None = None
-    source: Blob | None = None  # set once; after `file`, since the relay's threads look
-    file: FileIO | None = None
-    bad_pages: bool = False  # the kernel may hold pages of a copy that was thrown away
-
-    @property
-    def spoiled(self) -> bool:
-        """Its readers have seen bytes that will never be checked, or failed the check."""
-        return self.source is not None and self.source.discarded and not self.source.verified
-
-    def read_from(self, blob: Blob) -> None:
-        if not self.source:
-            self.file = blob.open()
-            self.source = blob
-
-
-@dataclass(frozen=True, slots=True)
-class Handle:
-    node: OpenNode
-    reader: Reader
-    size: int
-    pid: int
+from modelfs.tree.root import Tree
 
 
 class Handles:
-    def __init__(self, nodes: Nodes, passthrough: Passthrough, mapped: Mapped, device: str) -> None:
+    def __init__(
+        self, tree: Tree, nodes: Nodes, passthrough: Passthrough, connection: Connection
+    ) -> None:
         self.by_id: dict[int, Handle] = {}
+        self._tree = tree
         self._nodes = nodes
         self._passthrough = passthrough
-        self._mapped = mapped
-        major, minor = map(int, device.split(":"))
+        major, minor = map(int, connection.facts.number.split(":"))
         self._lock_prefix = f" {major:02x}:{minor:02x}:"
         self._open: dict[int, OpenNode] = {}
         self._unchecked: dict[int, Blob] = {}  # closed nodes whose pages came from a partial file
         self._sent_away: set[int] = set()
-        self._ids = itertools.count(int.from_bytes(os.urandom(7)))  # none of an earlier daemon's
+        self._ids = wire.handle_ids()
+        self._node_notes: Notes[int, NodeNote] = connection.journal.notes("open", NodeNote)
+        self._notes: Notes[int, HandleNote] = connection.journal.notes("handles", HandleNote)
+        tree.cache.store.on_discard = self._spoil
+        self._take_over()
 
     def add(self, node_id: int, reader: Reader, pid: int, flags: int) -> int:
         """Takes the reader over, also when it fails."""
@@ -85,28 +63,30 @@ class Handles:
             raise _spoiled()
         return node
 
-    def remove(self, handle_id: int) -> None:
-        handle = self.by_id.pop(handle_id)
+    def grant(self, handle_id: int, request: int) -> tuple[int, int]:
+        """The flags and backing id for the kernel, which has the handle from here on."""
+        handle = self.by_id[handle_id]
         node = handle.node
-        node.handles -= 1
-        if not node.handles:
-            del self._open[node.id]
-            if node.source and not node.source.verified:
-                self._unchecked[node.id] = node.source
-            if node.backing:
-                self._passthrough.close(node.backing)
-                file = handle.reader.file
-                self._mapped.keep(file.entry, file.digest, file.path, handle.pid)
-            if node.file:  # the kernel releases a handle only after its last read
-                node.file.close()
-        handle.reader.close()
-
-    def open_reply(self, handle_id: int) -> tuple[int, int]:
-        """The flags and backing id for the kernel."""
-        node = self.by_id[handle_id].node
+        self._notes.put(handle_id, HandleNote(node.id, handle.pid, request))
         if node.backing:
             return wire.NOFLUSH | wire.OPEN_PASSTHROUGH, node.backing
         return wire.NOFLUSH | (0 if node.bad_pages else wire.KEEP_CACHE), 0
+
+    def granted(self) -> dict[int, int]:
+        """Handles, by the request that asked for each."""
+        return {note.request: key for key, note in self._notes.read().items()}
+
+    def withdraw(self, handle_id: int) -> None:
+        """The kernel has let go of it. Any thread may say so, ahead of `remove`."""
+        self._notes.drop(handle_id)
+
+    def remove(self, handle_id: int) -> None:
+        self.withdraw(handle_id)
+        handle = self.by_id.pop(handle_id)
+        handle.node.handles -= 1
+        if not handle.node.handles:
+            self._last_close(handle)
+        handle.reader.close()
 
     def ready(self, handle: Handle, offset: int, size: int) -> FileIO | None:
         """The file, if this read needs no wait and is no news. Called from the relay's threads."""
@@ -121,6 +101,7 @@ class Handles:
         node = handle.node
         if blob := await handle.reader.read(blocks_of(offset, size), lambda: node.spoiled):
             node.read_from(blob)
+            self._node_notes.put(node.id, node.note())
         if not blob or not node.file:
             raise _spoiled()
         return node.file
@@ -139,7 +120,66 @@ class Handles:
         if node.backing:
             node.file = None  # the kernel has its own
         self._unchecked.pop(node_id, None)
+        self._node_notes.put(node_id, node.note())
         return node
+
+    def _last_close(self, handle: Handle) -> None:
+        node, file = handle.node, handle.reader.file
+        del self._open[node.id]
+        if node.backing:
+            self._passthrough.close(node.backing)
+            self._tree.cache.mapped.keep(file.entry, file.digest, file.path, handle.pid)
+        if node.file:  # the kernel releases a handle only after its last read
+            node.file.close()
+        if node.source and node.unchecked:
+            self._unchecked[node.id] = node.source
+        else:
+            self._node_notes.drop(node.id)
+
+    def _spoil(self, blob: Blob) -> None:
+        """An unchecked copy is about to go. The next daemon could take another for it."""
+        sources = {number: node.source for number, node in self._open.items()} | self._unchecked
+        for number, source in sources.items():
+            if source is blob:
+                self._node_notes.put(number, NodeNote(None, True, True, False))
+
+    def _take_over(self) -> None:
+        """Hold again what was open, and finish the closes that the last daemon had begun."""
+        notes = self._node_notes.read()
+        self._passthrough.close_strays({note.backing for note in notes.values()})
+        for handle_id, opened in self._notes.read().items():
+            if not self._reopen(handle_id, opened, notes[opened.node]):
+                self.withdraw(handle_id)
+        for number in notes.keys() - self._open.keys():
+            if self._reopen(0, HandleNote(number, 0, 0), notes[number]):
+                self.remove(0)
+            else:  # the kernel has forgotten the node, and its pages with it
+                self._node_notes.drop(number)
+                if backing := notes[number].backing:
+                    self._passthrough.close(backing)
+
+    def _reopen(self, handle_id: int, opened: HandleNote, note: NodeNote) -> bool:
+        reader = None
+        with suppress(Stale):
+            anchor, item = self._nodes.find(opened.node)
+            reader = anchor.revision and self._tree.files.reopen(anchor.revision, item, opened.pid)
+        if not reader:
+            return False
+        if not (node := self._open.get(opened.node)):
+            node = OpenNode(opened.node, backing=note.backing, bad_pages=note.bad_pages)
+            self._open[node.id] = node
+            blob = self._tree.cache.store.intact(reader.file.digest)
+            if note.spoiled or (note.unchecked and not blob) or (note.bad_pages and not handle_id):
+                node.source = Blob(reader.file.digest, "", b"")
+                node.source.discarded = True
+                self._node_notes.put(node.id, node.note())
+            elif node.backing:
+                node.source = blob if blob and blob.verified else None
+            elif blob and (blob.verified or note.unchecked):
+                node.read_from(blob)
+        node.handles += 1
+        self.by_id[handle_id] = Handle(node, reader, reader.file.digest.size, opened.pid)
+        return True
 
     def _is_outdated(self, node: OpenNode, whole: Blob | None, flags: int) -> bool:
         if node.source and node.source.discarded:

@@ -1,27 +1,29 @@
-"""Node ids that mean the same to the next daemon as to this one.
+"""Node ids, and what each means for as long as the kernel holds it, across restarts too.
 
-An id is `anchor (40 bits) | item (20) | variant (4)`. An anchor is a folder down to a revision's
-own, and is a row in the index. An item is a number in that revision's listing, so files need no
-table. A file has the same anchor under every spelling of its revision, and so one inode.
+An id is `anchor (40 bits) | item (20) | variant (4)`. An anchor is a place in the tree. An item
+is a number in its revision's listing, so files need no table. A file has the same anchor under
+every spelling of its revision, and so one inode. Ids are hashes, so they outlast a remount.
 
 The kernel lets a node be either passed through or served, and caches its pages, so a file moves
 on to its next variant when one of these must change under open handles. `st_ino` leaves the
 variant out.
 """
 
-import json
-import secrets
+import os
 from dataclasses import dataclass
 
+import msgspec
 import xxhash
 
-from modelfs.cache import Cache
-from modelfs.cache.catalog import Revision
-from modelfs.tree.place import Place, TreePath
+from modelfs.cache.catalog import Catalog, Revision
+from modelfs.journal import Journal, Notes
+from modelfs.tree.place import FOREVER, Place, TreePath
 
 ROOT_ID = 1
 VARIANTS = 16
 _ITEM_SHIFT, _ANCHOR_SHIFT = 4, 24
+
+_Key = tuple[TreePath, str, bytes | None]
 
 
 def inode_number(node: int) -> int:
@@ -35,42 +37,51 @@ class Stale(Exception):
 @dataclass(eq=False, slots=True)
 class Anchor:
     id: int
-    path: TreePath  # empty for the anchor of a revision's files
-    revision: Revision | None
+    place: Place  # its path is empty for the anchor of a revision's files
     pending: bool = False  # the origin has yet to say what the path is
-    saved: bool = False
     lookups: int = 0  # that the kernel holds, over all its nodes
 
     @property
-    def key(self) -> tuple[TreePath, str]:
-        return self.path, self.revision.key if self.revision else ""
+    def revision(self) -> Revision | None:
+        return self.place.revision
 
     def node(self, item: int = 0) -> int:
         return self.id << _ANCHOR_SHIFT | item << _ITEM_SHIFT or ROOT_ID
 
 
-class Nodes:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._by_id: dict[int, Anchor] = {}
-        self._by_key: dict[tuple[TreePath, str], Anchor] = {}
-        self._pending: dict[TreePath, Anchor] = {}
-        self.variants: dict[int, int] = {}
-        self._add(Anchor(0, (), None, saved=True))
-        self._load()
+class _Note(msgspec.Struct, array_like=True, gc=False):
+    path: tuple[bytes, ...]
+    pending: bool
+    text: bytes | None
+    link: bool
+    private: bool
+    lease: float
+    # Key, privacy, time, size and listing: somebody may still be inside one that was removed.
+    revision: tuple[str, bool, float, int, bytes] | None
 
-    def _load(self) -> None:
-        revisions = self._cache.catalog.revisions
-        rows = [
-            (number, tuple(json.loads(path)), version)
-            for number, path, version in self._cache.index.read("SELECT * FROM anchors")
-        ]
-        parents = {p[:n] for _, p, version in rows if version in revisions for n in range(len(p))}
-        for number, path, version in rows:
-            if version in revisions or (not version and path in parents):
-                self._add(Anchor(number, path, revisions.get(version), saved=True))
+
+def _key(place: Place) -> _Key:
+    return place.path, place.revision.key if place.revision else "", place.text
+
+
+class Nodes:
+    def __init__(self, catalog: Catalog, journal: Journal) -> None:
+        self._catalog = catalog
+        self._notes: Notes[int, _Note] = journal.notes("anchors", _Note)
+        self._counts: Notes[int, int] = journal.notes("lookups", int)
+        self._variant_notes: Notes[int, int] = journal.notes("variants", int)
+        self._by_id: dict[int, Anchor] = {}
+        self._by_key: dict[_Key, Anchor] = {}
+        self._pending: dict[TreePath, Anchor] = {}
+        self._changed: set[Anchor] = set()
+        self.variants = self._variant_notes.read()
+        self._add(Anchor(0, Place((), lease=FOREVER)))
+        counts = self._counts.read()
+        for number, note in self._notes.read().items():
+            if number in counts:
+                self._add(Anchor(number, self._place(note), note.pending, counts[number]))
             else:
-                self._cache.index.write("DELETE FROM anchors WHERE id = ?", number)
+                self._notes.drop(number)
 
     def find(self, node: int) -> tuple[Anchor, int]:
         """The node's anchor and item."""
@@ -78,30 +89,34 @@ class Nodes:
             return anchor, node % (1 << _ANCHOR_SHIFT) >> _ITEM_SHIFT
         raise Stale
 
-    def folder(self, place: Place) -> Anchor:
-        if anchor := self._pending.get(place.path):
+    def of(self, place: Place) -> Anchor:
+        """The anchor of anything but a revision's file."""
+        if (anchor := self._pending.get(place.path)) and not place.is_file:
             self.settle(anchor, place)
             return anchor
-        return self._anchor(place.path, place.revision)
+        if anchor := self._by_key.get(_key(place)):
+            earlier, anchor.place = anchor.place, place
+            if earlier.private != place.private:
+                self._note(anchor)
+            return anchor
+        return self._new(place)
 
     def pending(self, path: TreePath) -> Anchor:
-        """Its id is random, since the same path may come to mean another commit another time."""
-        if path not in self._pending:
-            anchor = Anchor(self._free_id(secrets.randbits(40)), path, None, pending=True)
-            self._pending[path] = self._by_id[anchor.id] = anchor
-        return self._pending[path]
+        """It is taken for a folder meanwhile."""
+        return self._pending.get(path) or self._new(Place(path, lease=0), pending=True)
 
     def settle(self, anchor: Anchor, place: Place) -> None:
+        if place.is_file:
+            raise Stale
         if anchor.pending:
-            del self._pending[anchor.path]
-            anchor.pending, anchor.revision = False, place.revision
-            if old := self._by_key.get(anchor.key):
-                self._unsave(old)
+            del self._pending[anchor.place.path]
+            anchor.pending, anchor.place = False, place
             self._add(anchor)
-            self._save(anchor)
+            self._note(anchor)
 
     def file(self, revision: Revision, item: int) -> int:
-        node = self._anchor((), revision).node(item)
+        anchor = self._by_key.get(((), revision.key, None)) or self._new(Place((), revision))
+        node = anchor.node(item)
         return node + self.variants.get(node, 0)
 
     def retire(self, node: int) -> None:
@@ -109,55 +124,73 @@ class Nodes:
         base = inode_number(node)
         if self.variants.get(base, 0) == node - base:
             self.variants[base] = (node - base + 1) % VARIANTS
+            self._variant_notes.put(base, self.variants[base])
 
     def looked_up(self, node: int) -> None:
-        self._by_id[node >> _ANCHOR_SHIFT].lookups += 1
+        anchor = self._by_id[node >> _ANCHOR_SHIFT]
+        anchor.lookups += 1
+        self._changed.add(anchor)
 
     def forget(self, node: int, count: int) -> None:
-        anchor = self._by_id.get(node >> _ANCHOR_SHIFT)
-        if not anchor or not anchor.id:
-            return
-        anchor.lookups -= count
-        if anchor.lookups:
-            return
-        if anchor.revision and anchor.revision.key not in self._cache.catalog.revisions:
-            self._unsave(anchor)
-        if not anchor.saved:
-            del self._by_id[anchor.id]
-            if anchor.pending:
-                del self._pending[anchor.path]
-            elif self._by_key.get(anchor.key) is anchor:
-                del self._by_key[anchor.key]
+        if anchor := self._by_id.get(node >> _ANCHOR_SHIFT):
+            anchor.lookups -= count
+            self._changed.add(anchor)
 
-    def _anchor(self, path: TreePath, revision: Revision | None) -> Anchor:
-        key = path, revision.key if revision else ""
-        if not (anchor := self._by_key.get(key)):
-            wanted = xxhash.xxh3_64_intdigest(json.dumps(key).encode()) >> _ANCHOR_SHIFT
-            anchor = self._add(Anchor(self._free_id(wanted), path, revision))
-            self._save(anchor)
-        return anchor
+    def commit(self) -> None:
+        """Call before the kernel hears of a node. A crash then leaves no count too low."""
+        while self._changed:
+            anchor = self._changed.pop()
+            if not anchor.id:
+                continue
+            if anchor.lookups <= 0:
+                self._remove(anchor)
+                continue
+            if anchor.id not in self._notes:
+                self._note(anchor)
+            self._counts.put(anchor.id, anchor.lookups)
 
-    def _free_id(self, wanted: int) -> int:
-        while wanted in self._by_id:
-            wanted = secrets.randbits(40)
-        return wanted
+    def _new(self, place: Place, pending: bool = False) -> Anchor:
+        """A folder's id goes by its path, as it may be needed before its revision is known."""
+        number = 0
+        wanted = ascii(place.path if place.path and not place.is_file else _key(place))
+        while number in self._by_id:
+            number = xxhash.xxh3_64_intdigest(wanted.encode(), seed=number) >> _ANCHOR_SHIFT
+        self._changed.add(anchor := Anchor(number, place, pending))
+        return self._add(anchor)
 
     def _add(self, anchor: Anchor) -> Anchor:
-        self._by_id[anchor.id] = self._by_key[anchor.key] = anchor
+        self._by_id[anchor.id] = anchor
+        if anchor.pending:
+            self._pending[anchor.place.path] = anchor
+        else:
+            self._by_key[_key(anchor.place)] = anchor
         return anchor
 
-    def _save(self, anchor: Anchor) -> None:
-        """Only revisions and the folders above them, as any name at all may be an owner."""
-        if not anchor.revision:
-            return
-        parents = (self._by_key.get((anchor.path[:n], "")) for n in range(1, len(anchor.path)))
-        for each in (*parents, anchor):
-            if each and not each.saved:
-                each.saved = True
-                row = each.id, json.dumps(each.path), each.key[1]
-                self._cache.index.write("INSERT OR REPLACE INTO anchors VALUES (?, ?, ?)", *row)
+    def _remove(self, anchor: Anchor) -> None:
+        self._counts.drop(anchor.id)
+        self._notes.drop(anchor.id)
+        del self._by_id[anchor.id]
+        if anchor.pending:
+            del self._pending[anchor.place.path]
+        elif self._by_key.get(key := _key(anchor.place)) is anchor:
+            del self._by_key[key]
 
-    def _unsave(self, anchor: Anchor) -> None:
-        if anchor.saved:
-            anchor.saved = False
-            self._cache.index.write("DELETE FROM anchors WHERE id = ?", anchor.id)
+    def _note(self, anchor: Anchor) -> None:
+        place, facts = anchor.place, None
+        if it := place.revision:
+            facts = it.key, it.restricted, it.modified, it.size, self._catalog.packed(it)
+        path = tuple(map(os.fsencode, place.path))
+        note = _Note(
+            path, anchor.pending, place.text, place.link, place.private, place.lease, facts
+        )
+        self._notes.put(anchor.id, note)
+
+    def _place(self, note: _Note) -> Place:
+        return Place(
+            tuple(map(os.fsdecode, note.path)),
+            self._catalog.revive(*note.revision) if note.revision else None,
+            text=note.text,
+            link=note.link,
+            private=note.private,
+            lease=note.lease,
+        )

@@ -6,37 +6,28 @@ expire at once, and the wait happens in GETATTR, where each caller arrives on it
 """
 
 import errno
-import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 import pyfuse3
 import trio
-from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext
+from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext, XAttrNameT
 
 from modelfs.cache.catalog import Revision
 from modelfs.errors import ModelfsError, NoSpace, as_error
-from modelfs.kernel import callers, wire
+from modelfs.kernel import callers, wire, xattrs
 from modelfs.kernel.attributes import Attributes
+from modelfs.kernel.folders import Folders
 from modelfs.kernel.handles import Handles
 from modelfs.kernel.nodes import Anchor, Nodes, Stale
 from modelfs.listing import ROOT
 from modelfs.transfer.reader import Reader
-from modelfs.tree.engines import is_link
-from modelfs.tree.place import Place
+from modelfs.tree.place import Child, Place, TreePath
 from modelfs.tree.root import Tree, no_such_file
 
 _REPLY_BYTES = 60_000  # of directory entries, well within a socket's default buffer
 _CLOSE_DELAY = 0.1  # close() returns before the daemon hears of it
-
-
-@dataclass(frozen=True)
-class OpenFolder:
-    node: int
-    names: list[str]
-    immutable: bool
 
 
 class Operations(pyfuse3.Operations):
@@ -47,6 +38,8 @@ class Operations(pyfuse3.Operations):
         tree: Tree,
         nodes: Nodes,
         handles: Handles,
+        folders: Folders,
+        attributes: Attributes,
         watcher: callers.Callers,
         drain: Callable[[], None],
     ) -> None:
@@ -55,20 +48,19 @@ class Operations(pyfuse3.Operations):
         self._handles = handles
         self._callers = watcher
         self._drain = drain
-        self._attributes = Attributes(tree.access)
-        self._folders: dict[int, OpenFolder] = {}
-        self._folder_ids = itertools.count(1)
+        self._attributes = attributes
+        self._folders = folders
 
     async def lookup(
         self, parent_inode: InodeT, name: bytes, ctx: RequestContext
     ) -> EntryAttributes:
         text = os.fsdecode(name)
-        with self._guard(parent_inode, text), self._killable(ctx):
+        with self._guard(parent_inode, text), self._killable(ctx.pid):
             anchor, item = await self._enter(parent_inode, ctx)
             if anchor.revision:
                 attributes = self._in_revision(anchor, anchor.revision, item, text)
             else:
-                path = (*anchor.path, text)
+                path = (*anchor.place.path, text)
                 attributes = self._above_revisions(path, await self._tree.lookup(path))
             if attributes.st_ino:
                 self._nodes.looked_up(attributes.st_ino)
@@ -82,55 +74,56 @@ class Operations(pyfuse3.Operations):
                 self._nodes.forget(node, count)
 
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
-        with self._guard(inode), self._killable(ctx):
+        with self._guard(inode), self._killable(ctx.pid):
             anchor, item = await self._settled(inode, ctx)
-            if is_link(anchor.path):
+            if anchor.place.link:
                 return self._attributes.of_link(anchor, len(await self._target(anchor, ctx)))
             if not anchor.revision or item == ROOT:
                 return self._attributes.of_anchor(anchor)
             return self._of_item(inode, anchor.revision, item)
 
     async def readlink(self, inode: InodeT, ctx: RequestContext) -> pyfuse3.FileNameT:
-        with self._guard(inode), self._killable(ctx):
+        with self._guard(inode), self._killable(ctx.pid):
             return pyfuse3.FileNameT(await self._target(self._nodes.find(inode)[0], ctx))
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
-        with self._guard(inode), self._killable(ctx):
-            anchor, item = await self._enter(inode, ctx)
-            if anchor.revision:
-                names = list(self._tree.listing(anchor.revision).children[item])
-            else:
-                names = self._tree.children(Place(anchor.path), self._trusts(ctx))
-            handle = next(self._folder_ids)
-            self._folders[handle] = OpenFolder(inode, [".", "..", *names], bool(anchor.revision))
-            return FileHandleT(handle)
-
-    def opendir_flags(self, handle: int) -> int:
-        return wire.CACHE_DIR | wire.KEEP_CACHE if self._folders[handle].immutable else 0
+        with self._guard(inode), self._killable(ctx.pid):
+            anchor, _ = await self._enter(inode, ctx)
+            return FileHandleT(self._folders.add(inode, not anchor.revision and self._trusts(ctx)))
 
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        if not (folder := self._folders.get(fh)):
+        if not (folder := self._folders.by_id.get(fh)):
             raise FUSEError(errno.EBADF)
-        with self._guard(folder.node):
+        with self._guard(folder.node), self._killable(folder.pid):
             room = _REPLY_BYTES
-            for position in range(start_id, len(folder.names)):
-                name = folder.names[position]
-                if not (attributes := self._listed(folder.node, name)):
+            for position, child in await self._folders.names(folder, start_id):
+                if not (attributes := self._listed(folder.node, child)):
                     continue
-                encoded = pyfuse3.FileNameT(os.fsencode(name))
+                encoded = pyfuse3.FileNameT(os.fsencode(child.name))
                 room -= 160 + len(encoded)
                 if room < 0 or not pyfuse3.readdir_reply(token, encoded, attributes, position + 1):
                     return
-                if name not in (".", ".."):
+                if attributes.st_ino:
                     self._nodes.looked_up(attributes.st_ino)
 
     async def releasedir(self, fh: FileHandleT) -> None:
-        self._folders.pop(fh, None)
+        self._folders.remove(fh)
+
+    async def listxattr(self, inode: InodeT, ctx: RequestContext) -> Sequence[XAttrNameT]:
+        with self._guard(inode):
+            return [XAttrNameT(name) for name in self._xattrs(inode, ctx)]
+
+    async def getxattr(self, inode: InodeT, name: XAttrNameT, ctx: RequestContext) -> bytes:
+        with self._guard(inode):
+            if value := self._xattrs(inode, ctx).get(name):
+                return value
+            raise FUSEError(errno.ENODATA)
 
     async def open(self, inode: InodeT, flags: int, ctx: RequestContext) -> pyfuse3.FileInfo:
-        with self._guard(inode), self._killable(ctx):
+        with self._guard(inode), self._killable(ctx.pid):
             anchor, item = await self._enter(inode, ctx)
-            assert anchor.revision
+            if not anchor.revision:
+                return pyfuse3.FileInfo(FileHandleT(wire.TEXT_HANDLE))
             if not (reader := await self._open(anchor.revision, item, ctx.pid)):
                 raise Stale
             return pyfuse3.FileInfo(FileHandleT(self._handles.add(inode, reader, ctx.pid, flags)))
@@ -167,32 +160,45 @@ class Operations(pyfuse3.Operations):
         return reader
 
     async def _target(self, anchor: Anchor, ctx: RequestContext) -> bytes:
-        engine = await self._tree.follow(anchor.path, self._trusts(ctx))
-        return b"../" * (len(anchor.path) - 2) + engine.spec.hash.encode()
+        engine = await self._tree.follow(anchor.place.path, self._trusts(ctx))
+        return b"../" * (len(anchor.place.path) - 2) + engine.spec.hash.encode()
 
     async def _settled(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
         anchor, item = self._nodes.find(node)
         if anchor.pending:
-            self._nodes.settle(anchor, await self._tree.settle(anchor.path, self._trusts(ctx)))
+            self._nodes.settle(
+                anchor, await self._tree.settle(anchor.place.path, self._trusts(ctx))
+            )
         return anchor, item
 
     async def _enter(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
         """Modes keep others out of a private revision; this holds while the kernel's are stale."""
         anchor, item = await self._settled(node, ctx)
-        if anchor.revision and anchor.revision.restricted:
+        if anchor.place.restricted:
             self._tree.require(self._trusts(ctx))
         return anchor, item
+
+    def _xattrs(self, node: int, ctx: RequestContext) -> dict[bytes, bytes]:
+        anchor, item = self._nodes.find(node)
+        if not anchor.revision or (anchor.place.restricted and not self._trusts(ctx)):
+            return {}
+        return xattrs.of(self._tree.cache, anchor.revision, item)
 
     def _trusts(self, ctx: RequestContext) -> bool:
         return self._tree.access.trusts(ctx.uid, callers.groups(ctx.pid, ctx.gid))
 
-    def _above_revisions(self, path: tuple[str, ...], place: Place | None) -> EntryAttributes:
+    def _above_revisions(self, path: TreePath, place: Place | None) -> EntryAttributes:
         if place is None:
             return self._attributes.of_anchor(self._nodes.pending(path))
-        if is_link(path):
-            return self._attributes.of_link(self._nodes.folder(place), 0)
+        if place.link:
+            return self._attributes.of_link(self._nodes.of(place), 0)
+        if place.revision and place.item != ROOT:
+            node = self._nodes.file(place.revision, place.item)
+            attributes = self._of_item(node, place.revision, place.item)
+            attributes.entry_timeout = place.lease
+            return attributes
         self._tree.branches.lease(place.name, place.rev)
-        return self._attributes.of_anchor(self._nodes.folder(place))
+        return self._attributes.of_anchor(self._nodes.of(place))
 
     def _in_revision(
         self, anchor: Anchor, revision: Revision, parent: int, name: str
@@ -210,21 +216,21 @@ class Operations(pyfuse3.Operations):
             return self._attributes.of_folder(node, revision)
         return self._attributes.of_file(node, revision, listing.items[item])
 
-    def _listed(self, folder: int, name: str) -> EntryAttributes | None:
+    def _listed(self, folder: int, child: Child) -> EntryAttributes | None:
         """Unlike a lookup, this asks no origin and moves no branch: crawlers change nothing."""
+        if child.is_folder is not None:
+            return self._attributes.of_type(child.is_folder)
         anchor, item = self._nodes.find(folder)
-        if name in (".", ".."):  # the kernel takes no more than the type from these
-            return self._attributes.of_anchor(anchor)
         if anchor.revision:
-            return self._in_revision(anchor, anchor.revision, item, name)
+            return self._in_revision(anchor, anchor.revision, item, child.name)
         with suppress(ModelfsError):
-            if place := self._tree.peek(path := (*anchor.path, name)):
+            if place := self._tree.peek(path := (*anchor.place.path, child.name)):
                 return self._above_revisions(path, place)
         return None
 
     @contextmanager
-    def _killable(self, ctx: RequestContext) -> Iterator[None]:
-        with self._callers.watch(ctx.pid) as scope:
+    def _killable(self, pid: int) -> Iterator[None]:
+        with self._callers.watch(pid) as scope:
             yield
         if scope.cancelled_caught:
             raise FUSEError(errno.EINTR)
@@ -249,7 +255,7 @@ class Operations(pyfuse3.Operations):
         try:
             anchor, item = self._nodes.find(node)
             if not anchor.revision:
-                return "/".join((*anchor.path, name)).strip("/")
+                return "/".join((*anchor.place.path, name)).strip("/")
             path = self._tree.listing(anchor.revision).items[item].path
             return anchor.revision.path(f"{path}/{name}".strip("/"))
         except Exception:

@@ -4,10 +4,14 @@ import errno
 import fcntl
 import logging
 import struct
+from collections.abc import Container
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
 from modelfs.cache.mapped import is_open_elsewhere
+from modelfs.config import Config
+from modelfs.kernel.connection import Connection
 
 log = logging.getLogger(__name__)
 
@@ -26,20 +30,25 @@ def _has_leases(sample: Path) -> bool:
 
 
 class Passthrough:
-    def __init__(self, device: int, wanted: bool, offered: bool, sample: Path) -> None:
-        """Tries it on `sample`, a file on the cache's disk."""
-        self._device = device
+    def __init__(self, connection: Connection, config: Config) -> None:
+        """Tries it on a file of the cache's disk."""
+        self._device = connection.device
+        self._newest = 0  # the kernel counts backing ids up
         self.enabled = False
-        if not wanted:
+        sample = config.cache_dir / "FORMAT"
+        if not config.passthrough:
             self.reason = "passthrough is turned off in the settings"
-        elif not offered:
+        elif not connection.facts.stack_depth:
+            self.reason = "passthrough was off when the mount was made; stop and start the service"
+        elif not connection.facts.passthrough:
             self.reason = "this kernel has no FUSE passthrough, which came in Linux 6.9"
         elif not _has_leases(sample):
             self.reason = "the cache's filesystem has no leases, which tell what is still mapped"
         else:
             try:
                 with FileIO(sample) as file:
-                    self.close(self._open(file))
+                    self._newest = self._open(file)
+                self.close(self._newest)
                 self.enabled = True
                 self.reason = "the kernel reads complete files straight from the cache"
             except OSError as error:
@@ -55,7 +64,14 @@ class Passthrough:
             return None
 
     def close(self, backing: int) -> None:
-        fcntl.ioctl(self._device, _BACKING_CLOSE, struct.pack("I", backing))
+        with suppress(FileNotFoundError):  # the last daemon closed it, and died before it said so
+            fcntl.ioctl(self._device, _BACKING_CLOSE, struct.pack("I", backing))
+
+    def close_strays(self, known: Container[int | None]) -> None:
+        """A daemon may die between getting an id and noting it. That id is among the newest."""
+        for backing in range(max(1, self._newest - 256), self._newest):
+            if backing not in known:
+                self.close(backing)
 
     def _open(self, file: FileIO) -> int:
         request = bytearray(struct.pack("iIQ", file.fileno(), 0, 0))

@@ -2,13 +2,17 @@
 
 import errno
 import os
+from contextlib import suppress
 from io import FileIO
 
 import trio
 
 from modelfs.errors import ModelfsError, as_error
+from modelfs.kernel import wire
 from modelfs.kernel.callers import Callers
-from modelfs.kernel.handles import Handle, Handles
+from modelfs.kernel.handles import Handles
+from modelfs.kernel.nodes import Nodes
+from modelfs.kernel.opens import Handle
 from modelfs.kernel.relay import Relay
 from modelfs.scratch import scratch
 from modelfs.tree.failures import Failures
@@ -18,6 +22,7 @@ class Reads:
     def __init__(
         self,
         relay: Relay,
+        nodes: Nodes,
         handles: Handles,
         callers: Callers,
         failures: Failures,
@@ -25,6 +30,7 @@ class Reads:
     ) -> None:
         self.count = 0
         self._relay = relay
+        self._nodes = nodes
         self._handles = handles
         self._callers = callers
         self._failures = failures
@@ -32,8 +38,13 @@ class Reads:
         self._token = trio.lowlevel.current_trio_token()
         self._threads = trio.CapacityLimiter(4)
 
-    def serve(self, unique: int, pid: int, handle_id: int, offset: int, size: int) -> None:
+    def serve(
+        self, unique: int, node: int, pid: int, handle_id: int, offset: int, size: int
+    ) -> None:
         """Called from the relay's threads, which never wait for the network."""
+        if handle_id == wire.TEXT_HANDLE:
+            text = self._nodes.find(node)[0].place.text or b""
+            return self._relay.reply(unique, text[offset : offset + size])
         self.count += 1
         if not (handle := self._handles.by_id.get(handle_id)):
             return self._relay.reply(unique, error=errno.EBADF)
@@ -48,10 +59,8 @@ class Reads:
         self._token.run_sync_soon(self._start, unique, pid, handle, offset, size)
 
     def _start(self, unique: int, pid: int, handle: Handle, offset: int, size: int) -> None:
-        try:
+        with suppress(RuntimeError):  # we are stopping: the unmount or the next daemon answers
             self._nursery.start_soon(self._wait, unique, pid, handle, offset, size)
-        except RuntimeError:  # the daemon is stopping
-            self._relay.reply(unique, error=errno.EIO)
 
     async def _wait(self, unique: int, pid: int, handle: Handle, offset: int, size: int) -> None:
         try:

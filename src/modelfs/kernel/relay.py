@@ -3,6 +3,9 @@
 pyfuse3 gets one end of a socket pair for its device. The relay completes its replies to OPEN and
 OPENDIR and takes the variant out of `st_ino`. Its threads answer READ themselves, so that bulk
 bytes never pass through the event loop, and likewise OPEN and RELEASE of cached files.
+
+The kernel hands over each request once, and its caller sleeps until the answer. So a request is
+read straight into the journal and stays there until it is answered, by this daemon or the next.
 """
 
 import errno
@@ -16,6 +19,7 @@ from typing import Protocol
 import trio
 
 from modelfs.errors import as_error
+from modelfs.journal import Journal, Notes
 from modelfs.kernel import wire
 from modelfs.kernel.nodes import Stale, inode_number
 from modelfs.kernel.wire import IN_HEADER, OPEN_OUT, OUT_HEADER, U64
@@ -26,68 +30,99 @@ _THREADS = 8
 _BUFFER = 1 << 17
 _UNMOUNTED = (errno.ENODEV, errno.ECONNABORTED)
 _EDITED = {wire.LOOKUP, wire.GETATTR, wire.READDIRPLUS, wire.OPEN, wire.OPENDIR}
+_UNANSWERED = (wire.FORGET, wire.BATCH_FORGET)
 # ENOSYS to the first INTERRUPT stops the rest. Python's open() asks each file if it is a terminal.
 _REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
+_NO_LENGTH = bytes(4)
+
+_Read = tuple[int, int, int, int, int, int]
 
 
 class Hooks(Protocol):
     # Called from the relay's threads:
-    def open(
-        self, node: int, uid: int, gid: int, pid: int, flags: int
-    ) -> tuple[int, int, int] | None: ...
+    def open(self, node: int, uid: int, gid: int, pid: int, flags: int) -> int | None: ...
     def release(self, handle: int) -> bool: ...
     def disconnected(self) -> None: ...
-    def read(self, unique: int, pid: int, handle: int, offset: int, size: int) -> None: ...
+    def about_to_list(self, handle: int, pid: int) -> None: ...
+    def read(self, unique: int, node: int, pid: int, handle: int, at: int, size: int) -> None: ...
+
+    # Called from either:
+    def grant(self, handle: int, unique: int) -> tuple[int, int]: ...
+    def release_later(self, handle: int) -> None: ...
 
     # Called from the event loop:
-    def open_reply(self, handle: int) -> tuple[int, int]: ...
+    def granted(self) -> dict[int, int]: ...
+    def commit(self) -> None: ...
     def opendir_flags(self, handle: int) -> int: ...
     def has_variants(self) -> bool: ...
 
 
+def _die() -> None:
+    """A request that no thread answers would hang. The next daemon has another go at it."""
+    log.exception("the relay failed")
+    os._exit(1)
+
+
 class Relay:
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, journal: Journal) -> None:
         self._device = device
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._opcodes: dict[int, int] = {wire.OUR_INIT: wire.INIT}
-        self._request, self._reply = memoryview(bytearray(_BUFFER)), memoryview(bytearray(_BUFFER))
+        self._inbox, self._reply = journal.inbox, memoryview(bytearray(_BUFFER))
+        self._requests: Notes[int, bytes] = journal.notes("requests", bytes)
+        self._backlog: list[bytes] = []
         self._listening = threading.Lock()
         self._replies = select.poll()
         self._replies.register(self._ours, select.POLLIN)
 
-    def handshake(self, stack_depth: int) -> bool:
-        """Answer the kernel's INIT, and say whether passthrough was agreed."""
-        request = os.read(self._device, _BUFFER)
-        agreed = wire.handshake(request, stack_depth)
-        self.reply(IN_HEADER.unpack_from(request)[2], agreed.reply)
-        return agreed.passthrough
-
     def start(self, hooks: Hooks) -> str:
         """Returns the mount point to give pyfuse3, which takes the descriptor over."""
         self._hooks = hooks
+        self._take_over()
         self._ours.send(wire.libfuse_init())
         for _ in range(_THREADS):
             threading.Thread(target=self._run, name="relay", daemon=True).start()
         return f"/dev/fd/{self._theirs.detach()}"
 
     def reply(self, unique: int, data: bytes | memoryview = b"", error: int = 0) -> None:
-        self._write(OUT_HEADER.pack(OUT_HEADER.size + len(data), -error, unique), data)
+        self._write(unique, OUT_HEADER.pack(OUT_HEADER.size + len(data), -error, unique), data)
 
-    def _write(self, *parts: bytes | memoryview) -> None:
+    def _take_over(self) -> None:
+        """Queue what the last daemon left. It may have answered some, and then nobody waits."""
+        length, opcode, unique, *_ = IN_HEADER.unpack_from(self._inbox)
+        if length and opcode not in (*_UNANSWERED, wire.INTERRUPT):
+            self._requests.put(unique, bytes(self._inbox[:length]))
+        granted = self._hooks.granted()
+        for unique, request in reversed(self._requests.read().items()):
+            if handle := granted.get(unique):
+                self.reply(unique, OPEN_OUT.pack(handle, *self._hooks.grant(handle, unique)))
+            else:
+                self._backlog.append(request)
+        self._inbox[:4] = _NO_LENGTH
+
+    def _write(self, unique: int, *parts: bytes | memoryview) -> bool:
+        """False if nobody waits for it."""
         try:
             os.writev(self._device, parts)
         except OSError as error:
             if error.errno not in (errno.ENOENT, *_UNMOUNTED):  # ENOENT: the request was aborted
                 log.error("the kernel refused a reply: %s", error.strerror)
+            return False
+        finally:
+            self._requests.drop(unique)
+        return True
 
     def _run(self) -> None:
         try:
             self._carry_requests()
+        except trio.RunFinishedError:  # the next daemon takes it from here
+            pass
         except OSError as error:
             if error.errno not in _UNMOUNTED:
-                log.exception("the relay failed")
-        finally:
+                _die()
             self._hooks.disconnected()
+        except Exception:
+            _die()
 
     def _carry_requests(self) -> None:
         """One thread at a time listens, and so stays warm. It hands over only to serve a read."""
@@ -97,34 +132,57 @@ class Relay:
                     pass
             self._hooks.read(*read)
 
-    def _take_request(self) -> tuple[int, int, int, int, int] | None:
-        """Deal with the kernel's next request, unless it is a read: then return that."""
-        request, hooks = self._request, self._hooks
+    def _take_request(self) -> _Read | None:
+        """Deal with the next request, unless it is a read: then return that."""
+        if self._backlog:
+            request = self._backlog.pop()
+            return self._handle(memoryview(request + bytes(wire.READ_IN.size)), len(request))
         try:
-            length = os.readv(self._device, [request])
+            length = os.readv(self._device, [self._inbox])
         except FileNotFoundError:  # it was withdrawn
             return None
+        read = self._handle(self._inbox, length)
+        self._inbox[:4] = _NO_LENGTH
+        return read
+
+    def _handle(self, request: memoryview, length: int) -> _Read | None:
+        hooks = self._hooks
         _, opcode, unique, node, uid, gid, pid, _ = IN_HEADER.unpack_from(request)
         handle, offset, size = wire.READ_IN.unpack_from(request, IN_HEADER.size)
         (flags,) = wire.OPEN_IN.unpack_from(request, IN_HEADER.size)
         try:
-            if opcode == wire.READ:
-                return unique, pid, handle, offset, size
             if opcode == wire.OPEN and (opened := hooks.open(node, uid, gid, pid, flags)):
-                self.reply(unique, OPEN_OUT.pack(*opened))
+                self._answer_open(unique, opened)
             elif opcode == wire.RELEASE and hooks.release(handle):
                 self.reply(unique)
             elif opcode in _REFUSED:
                 self.reply(unique, error=_REFUSED[opcode])
+            elif opcode == wire.GETXATTR and not wire.asks_our_xattr(request[:length]):
+                self.reply(unique, error=errno.ENODATA)
             else:
+                if opcode not in _UNANSWERED:
+                    self._requests.put(unique, request[:length].tobytes())
+                if opcode == wire.READ:
+                    return unique, node, pid, handle, offset, size
+                if opcode == wire.READDIRPLUS:
+                    hooks.about_to_list(handle, pid)
                 if opcode in _EDITED:
                     self._opcodes[unique] = opcode
                 self._ours.send(request[:length])
         except Stale:
             self.reply(unique, error=errno.ESTALE)
+        except (trio.RunFinishedError, ConnectionError):
+            raise trio.RunFinishedError from None
         except Exception as error:
             self.reply(unique, error=as_error(error).errno)
         return None
+
+    def _answer_open(self, unique: int, handle: int) -> None:
+        is_text = handle == wire.TEXT_HANDLE
+        how = (wire.NOFLUSH | wire.KEEP_CACHE, 0) if is_text else self._hooks.grant(handle, unique)
+        header = OUT_HEADER.pack(OUT_HEADER.size + OPEN_OUT.size, 0, unique)
+        if not self._write(unique, header, OPEN_OUT.pack(handle, *how)) and not is_text:
+            self._hooks.release_later(handle)
 
     async def carry_replies(self) -> None:
         while True:
@@ -137,22 +195,24 @@ class Relay:
         libfuse writes with the interpreter lock held, so a full socket would stop the daemon
         for good, as when hundreds of waiters are answered in one turn of the event loop.
         """
+        self._hooks.commit()
         while self._replies.poll(0):
             reply = self._reply[: self._ours.recv_into(self._reply)]
             _, error, unique = OUT_HEADER.unpack_from(reply)
-            if (opcode := self._opcodes.pop(unique, None)) and not error:
-                self._edit(opcode, reply)
-            if opcode != wire.INIT:
-                self._write(reply)
+            opcode = self._opcodes.pop(unique, None)
+            if opcode == wire.OPEN and not error:
+                self._answer_open(unique, U64.unpack_from(reply, OUT_HEADER.size)[0])
+            elif opcode != wire.INIT:
+                if opcode and not error:
+                    self._edit(opcode, reply)
+                self._write(unique, reply)
 
     def _edit(self, opcode: int, reply: memoryview) -> None:
-        if opcode in (wire.OPEN, wire.OPENDIR):
+        if opcode == wire.OPENDIR:
             (handle,) = U64.unpack_from(reply, OUT_HEADER.size)
-            if opcode == wire.OPEN:
-                flags, backing = self._hooks.open_reply(handle)
-            else:
-                flags, backing = self._hooks.opendir_flags(handle), 0
-            OPEN_OUT.pack_into(reply, OUT_HEADER.size, handle, flags, backing)
-        elif self._hooks.has_variants():
+            flags = self._hooks.opendir_flags(handle)
+            OPEN_OUT.pack_into(reply, OUT_HEADER.size, handle, flags, 0)
+        elif opcode == wire.READDIRPLUS or self._hooks.has_variants():
             for offset in wire.inode_offsets(opcode, reply):
-                U64.pack_into(reply, offset, inode_number(U64.unpack_from(reply, offset)[0]))
+                (node,) = U64.unpack_from(reply, offset)
+                U64.pack_into(reply, offset, inode_number(node) or wire.NO_INODE)

@@ -1,15 +1,14 @@
-"""One mount, from the kernel's INIT to the unmount."""
+"""One daemon's time on a mount: sets the parts of the FUSE side going."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import pyfuse3
 import trio
 
-from modelfs import mounts
-from modelfs.kernel import device
+from modelfs.kernel.attributes import Attributes
 from modelfs.kernel.callers import Callers
+from modelfs.kernel.connection import Connection
+from modelfs.kernel.folders import Folders
 from modelfs.kernel.handles import Handles
 from modelfs.kernel.nodes import Nodes
 from modelfs.kernel.operations import Operations
@@ -25,24 +24,24 @@ _MAX_TASKS = 100_000  # each waiting caller holds one, and pyfuse3's default is 
 class Session:
     """Also the relay's hooks."""
 
-    def __init__(self, tree: Tree, connection: int, number: str, nursery: trio.Nursery) -> None:
-        config = tree.scheduler.config
-        self.ended = trio.Event()
+    def __init__(self, tree: Tree, connection: Connection, nursery: trio.Nursery) -> None:
+        journal, facts = connection.journal, connection.facts
+        self.unmounted = trio.Event()
         self._token = trio.lowlevel.current_trio_token()
-        relay, callers = Relay(connection), Callers()
-        offered = relay.handshake(_stack_depth(config.cache_dir) if config.passthrough else 0)
-        device.raise_read_ahead(number)
-        sample = config.cache_dir / "FORMAT"
-        self.passthrough = Passthrough(connection, config.passthrough, offered, sample)
-        self._nodes = Nodes(tree.cache)
-        self.handles = Handles(self._nodes, self.passthrough, tree.cache.mapped, number)
-        self.reads = Reads(relay, self.handles, callers, tree.failures, nursery)
-        operations = Operations(tree, self._nodes, self.handles, callers, relay.drain)
-        shortcut = Shortcut(tree, self._nodes, self.handles)
+        relay, callers = Relay(connection.device, journal), Callers()
+        self.passthrough = Passthrough(connection, tree.scheduler.config)
+        self._nodes = nodes = Nodes(tree.cache.catalog, journal)
+        self.handles = handles = Handles(tree, nodes, self.passthrough, connection)
+        self.reads = Reads(relay, nodes, handles, callers, tree.failures, nursery)
+        folders, attributes = Folders(tree, nodes, journal), Attributes(tree.access, facts.mounted)
+        operations = Operations(tree, nodes, handles, folders, attributes, callers, relay.drain)
+        shortcut = Shortcut(tree, nodes, handles)
         self.open, self.release = shortcut.open, shortcut.release
+        self.release_later = shortcut.release_later
         self.read = self.reads.serve
-        self.open_reply = self.handles.open_reply
-        self.opendir_flags = operations.opendir_flags
+        self.grant, self.granted = handles.grant, handles.granted
+        self.commit = nodes.commit
+        self.opendir_flags, self.about_to_list = folders.flags, folders.about_to_list
         pyfuse3.init(operations, relay.start(self), set())
         nursery.start_soon(relay.carry_replies)
         nursery.start_soon(shortcut.run)
@@ -54,21 +53,4 @@ class Session:
 
     def disconnected(self) -> None:
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self.ended.set)
-
-
-@contextmanager
-def mounted(point: Path, source: str, tree: Tree, nursery: trio.Nursery) -> Iterator[Session]:
-    connection = device.mount(point, source)
-    try:
-        number = next(mount.device for mount in mounts.all_mounts() if mount.source == source)
-        yield Session(tree, connection, number, nursery)
-    finally:
-        if (top := mounts.mount_holding(point)) and top.source == source:
-            device.unmount(point)
-
-
-def _stack_depth(cache_dir: Path) -> int:
-    """The kernel allows two layers. Take only one if we can, so an overlay fits on top."""
-    below = mounts.mount_holding(cache_dir)
-    return 2 if below and below.fs_type == "overlay" else 1
+            self._token.run_sync_soon(self.unmounted.set)

@@ -45,10 +45,8 @@ class Shortcut:
         self._released = deque[int]()
         self._news, self._announced = trio.Event(), False
 
-    def open(
-        self, node: int, uid: int, gid: int, pid: int, flags: int
-    ) -> tuple[int, int, int] | None:
-        """The handle, flags and backing id, or None to leave this open to pyfuse3."""
+    def open(self, node: int, uid: int, gid: int, pid: int, flags: int) -> int | None:
+        """The handle, or None to leave this open to pyfuse3."""
         if not self._lock.acquire(timeout=_PATIENCE):
             return None
         try:
@@ -58,8 +56,7 @@ class Shortcut:
                 return None
             if not (reader := self._tree.files.open_cached(revision, item, pid)):
                 return None
-            handle = self._handles.add(node, reader, pid, flags)
-            return handle, *self._handles.open_reply(handle)
+            return self._handles.add(node, reader, pid, flags)
         except Stale:
             raise
         except Exception:  # it will happen again there, and get its words
@@ -73,11 +70,15 @@ class Shortcut:
         handle = self._handles.by_id.get(handle_id)
         if not handle or not handle.node.backing:
             return False
+        self.release_later(handle_id)
+        return True
+
+    def release_later(self, handle_id: int) -> None:
+        self._handles.withdraw(handle_id)
         self._released.append(handle_id)
         if not self._announced:
             self._announced = True
             self._token.run_sync_soon(lambda: self._news.set())
-        return True
 
     async def run(self) -> None:
         while True:

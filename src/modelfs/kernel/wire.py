@@ -1,14 +1,16 @@
 """The few FUSE messages that the relay reads or writes itself (linux/fuse.h, 7.40)."""
 
+import itertools
 import mmap
+import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from modelfs.units import MIB
 
-LOOKUP, GETATTR, OPEN, READ, RELEASE = 1, 3, 14, 15, 18
-INIT, OPENDIR, INTERRUPT, IOCTL, READDIRPLUS = 26, 27, 36, 39, 44
+LOOKUP, FORGET, GETATTR, OPEN, READ, RELEASE, GETXATTR = 1, 2, 3, 14, 15, 18, 22
+INIT, OPENDIR, INTERRUPT, IOCTL, BATCH_FORGET, READDIRPLUS = 26, 27, 36, 39, 42, 44
 
 IN_HEADER = struct.Struct("<IIQQIIII")  # length, opcode, unique, node, uid, gid, pid, padding
 OUT_HEADER = struct.Struct("<IiQ")  # length, negated errno, unique
@@ -19,6 +21,9 @@ U64 = struct.Struct("<Q")
 
 KEEP_CACHE, CACHE_DIR, NOFLUSH, OPEN_PASSTHROUGH = 1 << 1, 1 << 3, 1 << 5, 1 << 7
 
+XATTR_PREFIX = b"user.modelfs."
+TEXT_HANDLE = 0  # of every file that we make up, since its node has its content
+NO_INODE = 0xFFFFFFFF  # in a folder's entry that has no node; with 0, libc would skip it
 OUR_INIT = 1  # the kernel numbers its requests evenly
 MAX_PAGES = MIB // mmap.PAGESIZE  # of one read
 MAX_BACKGROUND = 16384  # so that reads stalled on one origin leave slots for all others
@@ -45,8 +50,19 @@ def handshake(request: bytes, stack_depth: int) -> Handshake:
     flags = offered & (_ASYNC_READ | _READDIRPLUS | _PARALLEL_DIROPS | _MAX_PAGES | _INIT_EXT)
     flags2 = offered2 & _PASSTHROUGH if stack_depth and flags & _INIT_EXT else 0
     limits = MAX_BACKGROUND, MAX_BACKGROUND, 4096, 1, MAX_PAGES, 0
-    reply = _INIT_OUT.pack(7, min(minor, 40), read_ahead, flags, *limits, flags2, stack_depth)
-    return Handshake(reply, bool(flags2))
+    body = _INIT_OUT.pack(7, min(minor, 40), read_ahead, flags, *limits, flags2, stack_depth)
+    header = OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, IN_HEADER.unpack_from(request)[2])
+    return Handshake(header + body, bool(flags2))
+
+
+def asks_our_xattr(request: memoryview) -> bool:
+    """`ls -l` asks each file for its ACL and its SELinux label."""
+    return bytes(request[IN_HEADER.size + 8 :]).startswith(XATTR_PREFIX)
+
+
+def handle_ids() -> Iterator[int]:
+    """None of an earlier daemon's."""
+    return itertools.count(1 + int.from_bytes(os.urandom(7)))
 
 
 def libfuse_init() -> bytes:

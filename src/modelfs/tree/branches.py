@@ -10,11 +10,11 @@ from modelfs.cache.catalog import Ref, Revision
 from modelfs.config import Config
 from modelfs.errors import ModelfsError, Offline
 from modelfs.flights import Flights
+from modelfs.tree.place import LEASE
 from modelfs.tree.resolver import Resolver
 
 log = logging.getLogger(__name__)
 
-LEASE = 1.0  # seconds for which the kernel may go on using what it was told a name means
 _WAIT_FOR_CHECK = 1.5  # a cached model starts this late at worst, however the Hub is doing
 _RETRY_CHECK = 60
 

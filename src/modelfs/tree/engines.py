@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from modelfs import names
+from modelfs.access import Access
 from modelfs.cache.catalog import Revision
 from modelfs.engines.manager import Engines
 from modelfs.engines.registry import Engine
@@ -12,7 +13,7 @@ from modelfs.errors import BadInput, NotFound
 from modelfs.recent import Recent
 from modelfs.tree.branches import Branches
 from modelfs.tree.models import Reading, readings
-from modelfs.tree.place import Place, TreePath
+from modelfs.tree.place import FOREVER, LEASE, Page, Place, TreePath
 from modelfs.tree.resolver import Resolver
 
 BY_NAME = "by-name"
@@ -38,12 +39,13 @@ def is_link(path: TreePath) -> bool:
 
 class EngineTree:
     def __init__(
-        self, engines: Engines, resolver: Resolver, branches: Branches, hold: float
+        self, engines: Engines, resolver: Resolver, branches: Branches, access: Access, hold: float
     ) -> None:
         self._engines = engines
         self._registry = engines.registry
         self._resolver = resolver
         self._branches = branches
+        self._access = access
         self._hold = hold
         self._links = Recent[TreePath, Link]()
 
@@ -71,10 +73,16 @@ class EngineTree:
                 "no repo or revision can have this name",
                 "the path is engines/by-name/RECIPE/OWNER/NAME/REVISION",
             )
-        return Place(path)
+        link = is_link(path)
+        return Place(path, link=link, lease=FOREVER if link else LEASE)
 
-    async def settle(self, path: TreePath) -> Place:
-        return Place(path, await self._engines.ensure(self.named(path[1])))
+    async def lookup(self, path: TreePath) -> Place | None:
+        return self.peek(path)
+
+    async def settle(self, path: TreePath, trusted: bool) -> Place:
+        if path[1] != BY_NAME:
+            self._access.require_reader(trusted or not self.named(path[1]).state.restricted)
+        return self.peek(path) or Place(path, await self._engines.ensure(self.named(path[1])))
 
     async def model(self, path: TreePath) -> Revision:
         reading = _model_of(path)
@@ -96,9 +104,9 @@ class EngineTree:
     def forget_links(self) -> None:
         self._links.clear()
 
-    def children(self, path: TreePath, trusted: bool) -> list[str]:
+    async def children(self, path: TreePath, trusted: bool, cursor: object) -> Page:
         """Only what is built, so that crawlers start no build. No link: one may move any time."""
         if len(path) > 1:
-            return sorted(self._engines.planner.recipes) if len(path) == 2 else []
+            return Page.of(sorted(self._engines.planner.recipes) if len(path) == 2 else [])
         shown = (e for e in self._registry.engines.values() if trusted or not e.state.restricted)
-        return [*sorted(e.spec.hash for e in shown if self._engines.built(e)), BY_NAME]
+        return Page.of([*sorted(e.spec.hash for e in shown if self._engines.built(e)), BY_NAME])

@@ -64,6 +64,13 @@ class Files:
         reader.close()
         return None
 
+    def reopen(self, revision: Revision, item: int, pid: int) -> Reader | None:
+        """A reader for a file that has stayed open over a restart, and so has its room."""
+        if not (file := self._remote(revision, self._cache.catalog.listing(revision).items[item])):
+            return None
+        self._cache.catalog.keep(revision)
+        return Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
+
     async def open(self, revision: Revision, path: str, pid: int) -> Reader:
         file = await self.remote(revision, path)
         [reader] = self.hold(revision, [file], pid)

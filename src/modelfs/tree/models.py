@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from modelfs import names
 from modelfs.cache.catalog import Catalog
 from modelfs.errors import Denied, ModelfsError, NoSuchRevision, NotFound
-from modelfs.tree.place import Place, TreePath
+from modelfs.tree.branches import Branches
+from modelfs.tree.place import FOREVER, LEASE, Page, Place, TreePath
 from modelfs.tree.resolver import Resolver
 
 
@@ -41,16 +42,25 @@ def readings(parts: TreePath) -> list[Reading]:
 
 
 class Models:
-    def __init__(self, catalog: Catalog, resolver: Resolver) -> None:
+    def __init__(self, catalog: Catalog, resolver: Resolver, branches: Branches) -> None:
         self._catalog = catalog
         self._resolver = resolver
+        self._branches = branches
 
     def peek(self, path: TreePath) -> Place | None:
         """The folder, or None if only the Hub can tell."""
         found = self._search(path, {})
         return found if isinstance(found, Place) else None
 
-    async def settle(self, path: TreePath) -> Place:
+    async def lookup(self, path: TreePath) -> Place | None:
+        """A branch that is due to move does so first."""
+        place = self.peek(path)
+        if place and place.revision:
+            await self._branches.freshen(place.name, place.rev)
+            return self.peek(path)
+        return place
+
+    async def settle(self, path: TreePath, trusted: bool) -> Place:
         missed: dict[Reading, ModelfsError] = {}
         while not isinstance(found := self._search(path, missed), Place):
             try:
@@ -62,7 +72,7 @@ class Models:
                 missed[found] = error
         return found
 
-    def children(self, path: TreePath, trusted: bool) -> list[str]:
+    async def children(self, path: TreePath, trusted: bool, cursor: object) -> Page:
         """What the host knows, each revision once. Private repos show to the trusted only."""
         parts = [names.decode(part).lower() for part in path[1:]]
         found = set()
@@ -80,7 +90,7 @@ class Models:
             if all(ref.revision is not revision for ref in refs):
                 revs[revision.commit] = revision
         found.update(names.encode(rev) for rev, r in revs.items() if trusted or not r.restricted)
-        return sorted(found)
+        return Page.of(sorted(found))
 
     def _search(self, path: TreePath, missed: dict[Reading, ModelfsError]) -> Place | Reading:
         """The folder if the host knows it, or else the next reading to ask the Hub about."""
@@ -110,5 +120,5 @@ class Models:
             revision = self._resolver.known(reading.name, reading.rev)
             return Place(path, revision, reading.name, reading.rev) if revision else None
         if len(path) == 2 or self._resolver.known_repo(reading.name):
-            return Place(path, name=reading.name)
+            return Place(path, name=reading.name, lease=FOREVER if len(path) == 2 else LEASE)
         return None

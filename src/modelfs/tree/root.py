@@ -20,10 +20,8 @@ from modelfs.tree.engines import EngineTree
 from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
 from modelfs.tree.models import Models
-from modelfs.tree.place import Place, TreePath
+from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
 from modelfs.tree.resolver import Resolver
-
-_TOP = (names.ENGINES, names.MODELS)
 
 
 def no_such_file() -> NotFound:
@@ -50,32 +48,34 @@ class Tree:
         self.resolver = resolver = Resolver(hub, cache.catalog, nursery)
         self.branches = Branches(resolver, cache, scheduler.config, nursery)
         self.files = Files(hub, resolver, scheduler)
-        self._models = Models(cache.catalog, resolver)
         config = scheduler.config
         self.engines = Engines(cache, config, self.files, toolbox, nursery)
-        self.engine_tree = EngineTree(self.engines, resolver, self.branches, config.branch_hold)
+        self.engine_tree = EngineTree(
+            self.engines, resolver, self.branches, self.access, config.branch_hold
+        )
+        self._views: dict[str, View] = {
+            names.ENGINES: self.engine_tree,
+            names.MODELS: Models(cache.catalog, resolver, self.branches),
+        }
 
     def listing(self, revision: Revision) -> Listing:
         return self.cache.catalog.listing(revision)
 
     def peek(self, path: TreePath) -> Place | None:
-        """The folder as it is now, with no wait. None if it must be asked for or built."""
-        if not path or path[0] in _TOP:
-            return self._side(path).peek(path) if path[1:] else Place(path)
-        raise NotFound("the mount has no such folder", "models are in models/OWNER/NAME/REVISION")
+        """This and the next three are as in `View`, for any path."""
+        view = self._view(path) if path else None
+        return view.peek(path) if view and path[1:] else Place(path, lease=FOREVER)
 
     async def lookup(self, path: TreePath) -> Place | None:
-        """As `peek`, but a branch that is due to move does so first. The wait is short."""
-        place = self.peek(path)
-        if place and place.revision:
-            await self.branches.freshen(place.name, place.rev)
-            return self.peek(path)
-        return place
+        return await self._view(path).lookup(path) if path[1:] else self.peek(path)
 
     async def settle(self, path: TreePath, trusted: bool = True) -> Place:
-        if path[0] == names.ENGINES and self.engine_tree.named(path[1]).state.restricted:
-            self.require(trusted)
-        return self.peek(path) or await self._side(path).settle(path)
+        return await self._view(path).settle(path, trusted)
+
+    async def children(self, path: TreePath, trusted: bool, cursor: object) -> Page:
+        if not path:
+            return Page.of(sorted(self._views))
+        return await self._view(path).children(path, trusted, cursor)
 
     async def follow(self, path: TreePath, trusted: bool) -> Engine:
         """The engine that a link under by-name leads to."""
@@ -96,8 +96,7 @@ class Tree:
         return self.files.open_built(current, file.digest, pid)
 
     def require(self, trusted: bool) -> None:
-        if not trusted:
-            raise self.access.refusal("read gated and private models, and their engines")
+        self.access.require_reader(trusted)
 
     async def walk(self, path: TreePath, *, local: bool = False) -> Found:
         """Follow a path as the kernel would. `local`: ask no origin, and move no branch."""
@@ -113,15 +112,12 @@ class Tree:
                 raise NotFound("the host knows no such model", "see modelfs ls")
         return Found(place, ())
 
-    def children(self, place: Place, trusted: bool) -> list[str]:
-        if not place.path:
-            return list(_TOP)
-        return self._side(place.path).children(place.path, trusted)
-
     def number(self, revision: Revision, parts: TreePath) -> int:
         if (number := self.listing(revision).find(parts, ROOT)) is None:
             raise no_such_file()
         return number
 
-    def _side(self, path: TreePath) -> Models | EngineTree:
-        return self._models if path[0] == names.MODELS else self.engine_tree
+    def _view(self, path: TreePath) -> View:
+        if view := self._views.get(path[0]):
+            return view
+        raise NotFound("the mount has no such folder", "models are in models/OWNER/NAME/REVISION")
