@@ -16,6 +16,7 @@ from modelfs import logs, mounts, notify
 from modelfs.cache import Cache, open_cache
 from modelfs.config import SYSTEM_FILE
 from modelfs.control import commands
+from modelfs.control.reload import reload
 from modelfs.control.report import MountState
 from modelfs.control.server import Server
 from modelfs.engines.toolbox import Toolbox
@@ -55,7 +56,7 @@ def run(mountpoint: Path, settings: Settings) -> None:
         hub = Hub(config)
         if not connection:
             device.prepare(point)
-        with open_cache(config) as cache:
+        with open_cache(config, journal) as cache:
             if not connection:
                 depth = device.stack_depth(config.cache_dir) if config.passthrough else 0
                 connection = connections.mount(mountpoint, point, journal, depth)
@@ -86,9 +87,11 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             secrets = [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS]
             tree = Tree(hub, scheduler, Toolbox(point, secrets, nursery), nursery)
             session = Session(tree, connection, nursery)
+            tree.files.resume()
             nursery.start_soon(scheduler.run)
             nursery.start_soon(cache.mapped.run)
-            answer = partial(commands.answer, tree, partial(_state, point, session))
+            reloading = partial(reload, tree, settings, partial(_follow_settings, tree))
+            answer = partial(commands.answer, tree, partial(_state, point, session), reloading)
             nursery.start_soon(Server(connection.control, tree.access).run, answer)
             nursery.start_soon(_feed_watchdog)
             gc.freeze()  # what start-up made lives on, and would slow every collection
@@ -108,6 +111,11 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             except OSError as error:
                 log.warning("unfinished downloads were not saved: %s", as_error(error))
     log.info("unmounted %s", point)
+
+
+def _follow_settings(tree: Tree) -> None:
+    config = tree.scheduler.config
+    tree.cache.budget.limit = config.limit or tree.cache.budget.limit
 
 
 def _state(point: Path, session: Session) -> MountState:

@@ -2,11 +2,9 @@
 
 import json
 import os
-import socket
+import signal
 import subprocess
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from tests.support.supervisor import Supervisor
 from tests.support.system import force_unmount, mount_count, peak_rss
 
 START_SECONDS = 30
@@ -22,7 +21,7 @@ CLI_SECONDS = 300
 
 _NOT_INHERITED = (
     *("HF_", "HUGGING", "MODELFS_", "TRANSFORMERS_OFFLINE"),
-    *("NOTIFY_SOCKET", "WATCHDOG_", "CREDENTIALS_DIRECTORY"),
+    *("NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_", "CREDENTIALS_DIRECTORY"),
 )
 
 
@@ -48,7 +47,8 @@ def clean_environment(root: Path, endpoint: str | None) -> dict[str, str]:
 class Mount:
     """Runs while it is entered. The settings are attributes, and `start` reads them afresh.
 
-    `config` is TOML text. A value of None in `env` removes that variable.
+    `config` is TOML text. A value of None in `env` removes that variable. A mount that is
+    `kept` outlives its daemon, as it does under systemd.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class Mount:
         env: Mapping[str, str | None] | None = None,
         passthrough: bool = True,
         command_prefix: Sequence[str] = (),
+        kept: bool = False,
     ):
         self.root = root.resolve()
         self.endpoint = endpoint
@@ -73,7 +74,9 @@ class Mount:
         self.cache = self.root / "cache"
         self.token_file = self.root / "token"
         self.log_file = self.root / "daemon.log"
+        self.kept = kept
         self.notifications: list[str] = []
+        self.supervisor: Supervisor | None = None
         self.process: subprocess.Popen[bytes] | None = None
         if not self.mounted():
             self.path.mkdir(parents=True, exist_ok=True)
@@ -107,30 +110,24 @@ class Mount:
         merged = {**clean_environment(self.root, self.endpoint), **self.env}
         return {name: str(value) for name, value in merged.items() if value is not None}
 
-    def start(self) -> Self:
+    def start(self, *, wait: bool = True) -> Self:
         """Start the daemon and wait until it says that it is ready."""
         assert not self.running(), "the daemon is already running"
-        folder = tempfile.TemporaryDirectory(prefix="notify-")
-        address = os.path.join(folder.name, "socket")
-        notify = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        notify.bind(address)
-        # `command_prefix` may run the daemon as another user.
-        os.chmod(folder.name, 0o711)
-        os.chmod(address, 0o666)
+        if not self.supervisor:
+            self.supervisor = Supervisor(self.kept)
+            self.supervisor.messages = self.notifications
+        prefix, descriptors = self.supervisor.launch()
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                self._command(),
-                env=self.environment() | {"NOTIFY_SOCKET": address},
+                [*prefix, *self._command()],
+                env=self.environment() | {"NOTIFY_SOCKET": self.supervisor.address},
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
-        ready = threading.Event()
-        threading.Thread(
-            target=self._listen, args=(self.process, notify, folder, ready), daemon=True
-        ).start()
         deadline = time.monotonic() + START_SECONDS
-        while not ready.wait(0.02):
+        while wait and not self.supervisor.ready.wait(0.02):
             if not self.running() or time.monotonic() > deadline:
                 status = self.process.poll()
                 self.stop()
@@ -148,6 +145,9 @@ class Mount:
                 self.abort()
                 self.kill()
         self.abort()
+        if self.supervisor:
+            self.supervisor.close()
+            self.supervisor = None
         if self.mounted():
             raise MountError(f"{self.path} is still mounted:\n{self.log()}")
         return self.process.returncode if self.process else None
@@ -157,6 +157,18 @@ class Mount:
         assert self.process, "the daemon was never started"
         self.process.kill()
         self.process.wait(STOP_SECONDS)
+
+    def replace(self, signal_number: int = signal.SIGKILL) -> Self:
+        """End the daemon as a crash or `systemctl restart` (SIGUSR2) does, and start the next."""
+        assert self.process and self.kept
+        self.process.send_signal(signal_number)
+        self.process.wait(STOP_SECONDS)
+        return self.start()
+
+    def reload(self, config: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+        self.config = config
+        (self.root / "config.toml").write_text(config)
+        return self.cli("reload", check=check)
 
     def restart(self) -> Self:
         """Start again on the same cache. A stale mount is left for the new daemon to clear."""
@@ -215,24 +227,3 @@ class Mount:
         if not self.passthrough:
             command.append("--no-passthrough")
         return command
-
-    def _listen(
-        self,
-        process: subprocess.Popen[bytes],
-        notify: socket.socket,
-        folder: tempfile.TemporaryDirectory[str],
-        ready: threading.Event,
-    ) -> None:
-        """Record the daemon's notifications for as long as it runs, so that it never blocks."""
-        with folder, notify:
-            notify.settimeout(0.2)
-            while True:
-                try:
-                    lines = notify.recv(4096).decode().splitlines()
-                except TimeoutError:
-                    if process.returncode is not None:
-                        return
-                    continue
-                self.notifications += lines
-                if "READY=1" in lines:
-                    ready.set()

@@ -12,6 +12,7 @@ from modelfs.cache.index import Index
 from modelfs.cache.mapped import Mapped
 from modelfs.cache.store import Store
 from modelfs.config import Config
+from modelfs.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,19 @@ class Cache:
     mapped: Mapped
     budget: Budget
     catalog: Catalog
+    journal: Journal
 
 
 @contextmanager
-def open_cache(config: Config) -> Iterator[Cache]:
+def open_cache(config: Config, journal: Journal) -> Iterator[Cache]:
     with folder.claim(config.cache_dir), closing(Index(config.cache_dir)) as index:
         store = Store(config.cache_dir, index)
         entries = Entries(store, index)
-        mapped = Mapped(store, entries)
+        mapped = Mapped(store, entries, journal)
         budget = Budget(store, entries, mapped, config.limit, config.min_free)
         try:
-            yield Cache(index, store, entries, mapped, budget, Catalog(index, entries, budget))
+            yield Cache(
+                index, store, entries, mapped, budget, Catalog(index, entries, budget), journal
+            )
         finally:
             entries.save_all()

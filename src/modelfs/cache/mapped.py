@@ -14,6 +14,7 @@ import trio
 from modelfs.cache.entries import Entries, Hold
 from modelfs.cache.store import Store
 from modelfs.digest import Digest
+from modelfs.journal import Journal, Notes
 
 _LOOK_EVERY = 1  # seconds
 
@@ -28,12 +29,19 @@ def is_open_elsewhere(path: Path | str) -> bool:
 
 
 class Mapped:
-    def __init__(self, store: Store, entries: Entries) -> None:
+    def __init__(self, store: Store, entries: Entries, journal: Journal) -> None:
         self._store = store
         self._entries = entries
         self._holds: dict[tuple[str, Digest], Hold] = {}
         self._token: trio.lowlevel.TrioToken | None = None
         self._some = trio.Event()
+        self._notes: Notes[str, tuple[str, str, str, int]] = journal.notes(
+            "mapped", tuple[str, str, str, int]
+        )
+        for key, (entry, digest, path, pid) in self._notes.read().items():
+            self.keep(entry, Digest(digest), path, pid)
+            if (entry, digest) not in self._holds:
+                self._notes.drop(key)
 
     def keep(self, entry: str, digest: Digest, path: str, pid: int) -> None:
         """Call before the last handle lets go of its own hold. The relay's threads may."""
@@ -41,6 +49,7 @@ class Mapped:
             if self._token and not self._holds:
                 self._token.run_sync_soon(lambda: self._some.set())
             self._holds[entry, digest] = self._entries.hold(entry, digest, path, pid)
+            self._notes.put(entry + digest, (entry, str(digest), path, pid))
 
     def sweep(self) -> None:
         """Let go of what is no longer mapped. Call before any decision that holds affect."""
@@ -49,6 +58,7 @@ class Mapped:
                 hold.entry.last_used = time.time()
             else:
                 self._entries.release(self._holds.pop(key), touch=False)
+                self._notes.drop("".join(key))
 
     async def run(self) -> None:
         self._token = trio.lowlevel.current_trio_token()

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from modelfs.cli import engine, fetch, install, manage, mount, output, report
+from modelfs.cli import engine, fetch, install, manage, mount, output, reload, report
 from modelfs.errors import BadInput, ModelfsError
 
 
@@ -19,6 +19,7 @@ from modelfs.errors import BadInput, ModelfsError
         manage.unpin,
         manage.rm,
         manage.refresh,
+        reload.reload,
         report.ls,
         report.status,
         report.why,

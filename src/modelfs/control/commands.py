@@ -13,7 +13,11 @@ from modelfs.tree.root import Tree
 
 
 async def answer(
-    tree: Tree, mount: Callable[[], report.MountState], request: messages.Request, client: Client
+    tree: Tree,
+    mount: Callable[[], report.MountState],
+    reload: Callable[[messages.Reload, Client], messages.Reloaded],
+    request: messages.Request,
+    client: Client,
 ) -> object:
     tree.cache.mapped.sweep()
     of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
@@ -48,5 +52,7 @@ async def answer(
             return await (engines.remove if of_engine else manage.remove)(tree, request, client)
         case messages.Refresh():
             return await manage.refresh(tree, request, client)
+        case messages.Reload():
+            return reload(request, client)
         case _:
             assert_never(request)

@@ -70,6 +70,17 @@ class Refresh(Tagged):
     path: tuple[str, ...]
 
 
+class Reload(Tagged):
+    """Answered by `Reloaded`."""
+
+    token: str | None = None  # in place of the service's credential
+
+
+class Reloaded(Struct):
+    applied: list[str]
+    waiting: list[str]  # for a restart
+
+
 class AddEngine(Tagged):
     """Answered by `Engine`. Builds nothing."""
 
@@ -103,7 +114,7 @@ class ForgetEngine(Tagged):
 
 
 Request = (
-    GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh
+    GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh | Reload
     | AddEngine | BuildEngine | ListEngines | EngineLog | ForgetEngine
 )  # fmt: skip
 

@@ -3,6 +3,7 @@
 import logging
 
 from modelfs.cache import Cache
+from modelfs.config import Config
 from modelfs.engines.registry import Engine, Registry
 from modelfs.errors import NoSpace
 
@@ -10,16 +11,16 @@ log = logging.getLogger(__name__)
 
 
 class Cap:
-    def __init__(self, cache: Cache, registry: Registry, most: int) -> None:
+    def __init__(self, cache: Cache, registry: Registry, config: Config) -> None:
         self._cache = cache
         self._registry = registry
-        self._most = most  # 0: no cap
+        self._config = config
 
     def require_place(self, new: Engine) -> None:
         excess, idle = self._survey(new)
         if excess > len(idle):
             raise NoSpace(
-                f"max_engines is {self._most}, and that many are open or pinned",
+                f"max_engines is {self._config.max_engines}, and that many are open or pinned",
                 "raise it, or close or unpin an engine",
             )
 
@@ -31,11 +32,11 @@ class Cap:
 
     def _survey(self, new: Engine) -> tuple[int, list[Engine]]:
         """How many engines must go for this one, and those that may, first to go first."""
-        if not self._most:
+        if not self._config.max_engines:
             return 0, []
         self._cache.mapped.sweep()
         others = (engine for engine in self._registry.engines.values() if engine is not new)
         cached = {entry: engine for engine in others if (entry := self._registry.entry(engine))}
         idle = (entry for entry in cached if not entry.holds and not entry.pinned)
-        excess = max(0, len(cached) + 1 - self._most)
+        excess = max(0, len(cached) + 1 - self._config.max_engines)
         return excess, [cached[entry] for entry in self._cache.budget.first_to_go(idle)]

@@ -21,6 +21,7 @@ from modelfs.engines.staging import clear_leftovers
 from modelfs.engines.toolbox import Toolbox, tail
 from modelfs.errors import Corrupt, ModelfsError, NoSpace, as_error
 from modelfs.flights import Flights
+from modelfs.journal import Notes
 from modelfs.recent import Recent
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ _LONGEST_BACKOFF = 3600
 _REMEMBER_OBSTACLE = 3  # seconds
 _FIRST_READER = 1  # seconds for which a new engine waits to be opened
 _INPUT_TRIES = 3
+_MOST_DEATHS = 5  # of the daemon, before a build is taken for their cause
 
 
 class Engines:
@@ -37,7 +39,7 @@ class Engines:
     ) -> None:
         clear_leftovers(cache)
         self.registry = Registry(cache)
-        self.cap = Cap(cache, self.registry, config.max_engines)
+        self.cap = Cap(cache, self.registry, config)
         self.planner = Planner(cache, config, self.registry, models, toolbox)
         self._cache = cache
         self._config = config
@@ -50,10 +52,14 @@ class Engines:
         self._obstacles = Recent[str, ModelfsError]()
         self._just_tried = Recent[str, bool]()
         self._handing: dict[Engine, trio.Event] = {}
+        self._starts: Notes[str, int] = cache.journal.notes("builds", int)
+        self._deaths = self._starts.read()
         for engine in self.registry.engines.values():
             if engine.state.running:
                 engine.state.running = False
-                self._note_failure(engine, "the daemon died during the build")
+                # Its readers still wait if the mount was kept, and then it starts again.
+                if self._deaths.get(engine.spec.hash, _MOST_DEATHS) >= _MOST_DEATHS:
+                    self._note_failure(engine, "the daemon died during the build")
                 self.registry.save(engine)
             self.drop_if_used_up(engine, 0)
 
@@ -161,6 +167,7 @@ class Engines:
         state, spec = engine.state, engine.spec
         log.info("building %s: %s of %s", engine.path, spec.recipe, spec.repo)
         engine.activity, state.running = "building", True
+        self._starts.put(spec.hash, self._deaths.pop(spec.hash, 0) + 1)
         engine.log.clear()
         self._obstacles.drop(spec.hash)
         self._record(engine)
@@ -179,6 +186,7 @@ class Engines:
         finally:  # also when the daemon is stopping, which is no failure
             state.running = False
             self._record(engine)
+            self._starts.put(spec.hash, 0)
 
     def _note_failure(self, engine: Engine, cause: str) -> None:
         state, first = engine.state, self._config.build_backoff

@@ -33,11 +33,15 @@ class Planner:
     def __init__(
         self, cache: Cache, config: Config, registry: Registry, models: Models, toolbox: Toolbox
     ) -> None:
-        self.recipes = config.recipes
         self._cache = cache
         self._registry = registry
         self._models = models
         self._toolbox = toolbox
+        self._config = config
+
+    @property
+    def recipes(self) -> Mapping[str, recipes.Recipe]:
+        return self._config.recipes
 
     async def add(
         self, name: str, model: Revision, given: Mapping[str, str], *, replace: bool = False

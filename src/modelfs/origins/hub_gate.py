@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -12,6 +13,13 @@ from modelfs.errors import BadInput, Denied, ModelfsError, Offline, Unavailable
 from modelfs.origins.http import origin_of
 
 Bucket = Literal["api", "resolvers"]
+
+
+def clean_token(text: str) -> str:
+    token = text.removeprefix("\ufeff").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise Denied("the daemon's token has characters that no token has", "copy it again")
+    return token
 
 
 class Gate:
@@ -27,6 +35,7 @@ class Gate:
         if urlsplit(self.endpoint).username:
             raise BadInput("HF_ENDPOINT holds a login", "pass the secret as the token instead")
         self._paused: dict[Bucket, tuple[float, Unavailable]] = {}
+        self._replacement: str | None = None
 
     def is_hub(self, url: str) -> bool:
         return origin_of(url) == self._origin
@@ -55,14 +64,24 @@ class Gate:
         return error
 
     def token(self) -> str:
+        if self._replacement is not None:
+            return self._replacement
         try:
-            token = (get_token() or "").removeprefix("\ufeff")
+            return clean_token(get_token() or "")
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", "it is not UTF-8 text")
             raise Denied(f"the daemon cannot read its token file: {reason}") from None
-        if not (token.isascii() and token.isprintable()):
-            raise Denied("the daemon's token has characters that no token has", "copy it again")
-        return token
+
+    def replace_credential(self, token: str) -> bool:
+        """Use this in place of systemd's credential, if that is in use. True if it is news."""
+        folder = os.environ.get("CREDENTIALS_DIRECTORY")
+        if os.environ.get("HF_TOKEN") or os.path.dirname(constants.HF_TOKEN_PATH) != folder:
+            return False
+        earlier = None
+        with suppress(Denied):
+            earlier = self.token()
+        self._replacement = token
+        return token != earlier
 
     def secrets(self) -> list[Path]:
         """Where tokens lie."""

@@ -27,8 +27,9 @@ class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)
     input: str | None = None  # the recipe whose output is this one's {model}
     reads: tuple[str, ...] = ()  # host folders that the command needs, even under a closed home
-    parsers: Mapping[str, Parser] = field(default_factory=dict)  # stricter than an option's type
-    chooser: inputs.Chooser = inputs.for_a_loader
+    # Stricter than an option's type.
+    parsers: Mapping[str, Parser] = field(default_factory=dict, compare=False)
+    chooser: inputs.Chooser = field(default=inputs.for_a_loader, compare=False)
 
     def argv(self, model: str, out: str, options: Mapping[str, Value]) -> list[str]:
         """The command, filled in one pass: braces in a value are plain text."""

@@ -12,6 +12,7 @@ from modelfs.cache import Cache
 from modelfs.config import Config
 from modelfs.digest import Digest
 from modelfs.errors import Unavailable, as_error
+from modelfs.journal import Notes
 from modelfs.origins.protocol import RangeIgnored
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
@@ -45,6 +46,8 @@ class Scheduler:
         self._threads = trio.CapacityLimiter(self._most)
         self._running = 0
         self._meter = Meter()
+        # By digest, the entry and path of each file that is filled whether or not anybody reads.
+        self.background: Notes[str, tuple[str, str]] = cache.journal.notes("fills", tuple[str, str])
 
     def download(self, file: RemoteFile) -> Download:
         """The one download of this content, whichever repo or revision asks for it."""
@@ -98,7 +101,7 @@ class Scheduler:
 
     def _tend(self, download: Download) -> None:
         """Cut stalled requests, and retire a download that is done or no longer wanted."""
-        now, attempt = time.monotonic(), download.attempt
+        now, attempt, file = time.monotonic(), download.attempt, download.file
         evicted = attempt is not None and attempt.blob.discarded
         for job in download.jobs:
             if job.blob.discarded or now - job.moved > self.config.stall_timeout:
@@ -108,6 +111,10 @@ class Scheduler:
                 self.filler.begin(download)
         elif evicted or self._is_unwanted(download):
             download.background = download.header = False
+        if not download.background or (attempt and attempt.blob.published):
+            self.background.drop(str(file.digest))
+        elif file.digest not in self.background:
+            self.background.put(str(file.digest), (file.entry, file.path))
         if download.jobs or not attempt:
             idle = not download.jobs
         else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from modelfs import names
 from modelfs.access import Access
 from modelfs.cache.catalog import Revision
+from modelfs.config import Config
 from modelfs.engines.manager import Engines
 from modelfs.engines.registry import Engine
 from modelfs.errors import BadInput, NotFound
@@ -39,14 +40,19 @@ def is_link(path: TreePath) -> bool:
 
 class EngineTree:
     def __init__(
-        self, engines: Engines, resolver: Resolver, branches: Branches, access: Access, hold: float
+        self,
+        engines: Engines,
+        resolver: Resolver,
+        branches: Branches,
+        access: Access,
+        config: Config,
     ) -> None:
         self._engines = engines
         self._registry = engines.registry
         self._resolver = resolver
         self._branches = branches
         self._access = access
-        self._hold = hold
+        self._config = config
         self._links = Recent[TreePath, Link]()
 
     def named(self, text: str, *, by_prefix: bool = False) -> Engine:
@@ -95,7 +101,7 @@ class EngineTree:
         link = self._links.get(path)
         if link and self._registry.engines.get(link.engine.spec.hash) is link.engine:
             fresh = link.model is model and time.time() - link.made < _RECHECK_TOOLS
-            if fresh or self._registry.is_in_use(link.engine, self._hold):
+            if fresh or self._registry.is_in_use(link.engine, self._config.branch_hold):
                 return link.engine
         engine = await self._engines.planner.add(path[2], model, {})
         self._links.put(path, Link(engine, model, time.time()), float("inf"))

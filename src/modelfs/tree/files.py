@@ -71,6 +71,16 @@ class Files:
         self._cache.catalog.keep(revision)
         return Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
 
+    def resume(self) -> None:
+        """Go on with what the last daemon was fetching in the background."""
+        scheduler = self._scheduler
+        for digest, (entry, path) in scheduler.background.read().items():
+            if revision := self._cache.catalog.revisions.get(entry):
+                paths = [path.removeprefix(f"{revision.path()}/")]
+                scheduler.anticipate(self._remotes(revision, paths))
+            if digest not in scheduler.downloads:
+                scheduler.background.drop(digest)
+
     async def open(self, revision: Revision, path: str, pid: int) -> Reader:
         file = await self.remote(revision, path)
         [reader] = self.hold(revision, [file], pid)

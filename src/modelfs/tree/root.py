@@ -50,9 +50,7 @@ class Tree:
         self.files = Files(hub, resolver, scheduler)
         config = scheduler.config
         self.engines = Engines(cache, config, self.files, toolbox, nursery)
-        self.engine_tree = EngineTree(
-            self.engines, resolver, self.branches, self.access, config.branch_hold
-        )
+        self.engine_tree = EngineTree(self.engines, resolver, self.branches, self.access, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
             names.MODELS: Models(cache.catalog, resolver, self.branches),

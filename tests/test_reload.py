@@ -1,0 +1,78 @@
+"""New settings for a running daemon."""
+
+import errno
+
+import pytest
+
+from modelfs.errors import BadInput
+from tests.support.readers import MIB, content, fails
+from tests.support.recipes import add, recipe
+
+
+@pytest.fixture(autouse=True)
+def commit(hub):
+    for name in ("one", "two", "tiny"):
+        hub.commit(f"acme/{name}", {"config.json": b"abc", "model.bin": content(12 * MIB, name)})
+
+
+def cached(fs):
+    return {model["repo"] for model in fs.json("ls") if model["cached"]}
+
+
+def test_a_new_limit_applies_at_once_and_spares_what_is_open(mount):
+    fs = mount(config='limit = "40MiB"')
+    for name in ("one", "two"):
+        fs.cli("prefetch", f"acme/{name}")
+    with (fs.model("acme/one") / "model.bin").open("rb"):
+        assert fs.reload('limit = "20MiB"').stdout == "changed: limit\n"
+        assert cached(fs) == {"acme/one"} and fs.disk_usage() <= 20 * MIB
+        with fails(errno.ENOSPC):
+            (fs.model("acme/two") / "model.bin").open("rb")
+        fs.reload('limit = "40MiB"')
+        assert (fs.model("acme/two") / "model.bin").read_bytes() == content(12 * MIB, "two")
+
+
+def test_recipes_come_change_and_go(mount):
+    fs = mount(config="")
+    link = fs.path / "engines/by-name/mine/acme/tiny/main/engine"
+    assert not link.exists()
+    fs.reload(recipe("mine"))
+    assert link.read_text() == "ABC"
+    assert fs.reload(recipe("mine")).stdout == "changed: nothing\n"
+    fs.reload(recipe("mine", 'echo new > "$2/engine"'))
+    engine = add(fs, "mine")
+    assert (engine / "engine").read_text() == "new\n"
+    fs.reload("")
+    assert fs.cli("engine", "add", "mine", "acme/tiny", check=False).returncode
+    assert (engine / "engine").read_text() == "new\n"
+
+
+@pytest.mark.parametrize("bad", ["limit = 30MiB", 'limit = "30MiB"\nlimt = 1', "[recipes.x]"])
+def test_a_bad_config_is_refused_and_the_old_one_stays(mount, bad):
+    fs = mount(config='limit = "40MiB"')
+    done = fs.reload(bad, check=False)
+    assert done.returncode == BadInput.exit_code and "config.toml" in done.stderr
+    assert fs.json("status")["limit"] == 40 * MIB and "not reloaded" in fs.log()
+
+
+def test_what_needs_a_restart_is_named(mount):
+    fs = mount(config="")
+    assert "at the next restart: connections" in fs.reload("connections = 3").stdout
+
+
+def test_a_new_token_replaces_the_credential(mount, hub, tmp_path):
+    hub.commit("acme/secret", {"config.json": b"secret"}, private=True)
+    hub.granted.add("hf_new")
+    fs = mount(start=False)
+    fs.env["CREDENTIALS_DIRECTORY"] = str(fs.token_file.parent)
+    fs.start()
+    assert not fs.model("acme/secret").exists()
+    (token := tmp_path / "token").write_bytes("\ufeffhf_new\r\n".encode())
+    assert fs.cli("reload", "--token-file", token).stdout == "changed: token\n"
+    assert (fs.model("acme/secret") / "config.json").read_bytes() == b"secret"
+    token.write_bytes(b"hf_\xff")
+    assert fs.cli("reload", "--token-file", token, check=False).returncode == BadInput.exit_code
+    token.unlink()
+    fs.cli("reload", "--token-file", token)
+    hub.commit("acme/other", {"config.json": b"secret"}, private=True)
+    assert not fs.model("acme/other").exists() and "hf_new" not in fs.log()
