@@ -1,0 +1,1 @@
+"""One command on many hosts, over OpenSSH or Slurm, as a cluster file describes them."""
