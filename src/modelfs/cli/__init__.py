@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from modelfs.cli import engine, fetch, install, manage, mount, output, reload, report
+from modelfs.cli import cluster, engine, fetch, install, manage, mount, output, reload, report
 from modelfs.errors import BadInput, ModelfsError
 
 
@@ -25,6 +25,7 @@ from modelfs.errors import BadInput, ModelfsError
         report.why,
         report.path,
         engine.engine,
+        cluster.cluster,
         install.install,
     ],
 )

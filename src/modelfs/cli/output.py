@@ -43,13 +43,16 @@ def note(line: str) -> None:
 
 def failure(error: ModelfsError, as_json: bool) -> None:
     note(f"modelfs: {error}")
-    details = {
+    result(as_json, {"error": describe(error)}, ())
+
+
+def describe(error: ModelfsError) -> dict[str, object]:
+    return {
         "kind": type(error).__name__,
         "cause": printable(error.cause),
         "remedy": printable(error.remedy),
         "exit_code": error.exit_code,
     }
-    result(as_json, {"error": details}, ())
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
