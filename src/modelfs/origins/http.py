@@ -4,22 +4,26 @@ import http.client
 import os
 import ssl
 import threading
+import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
 
-from modelfs.errors import BadInput, Unavailable
+from modelfs.errors import BadInput, Corrupt, Unavailable
+from modelfs.units import format_size
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 20
+_SLOWEST = 100_000  # bytes a second
 CHECK_NETWORK = "check the network, the proxy settings and HF_ENDPOINT"
 
 
-def tls_context() -> ssl.SSLContext:
-    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+def tls_context(ca_file: Path | None = None) -> ssl.SSLContext:
+    bundle = ca_file or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     context = ssl.create_default_context()
     if bundle:
         try:
@@ -34,37 +38,46 @@ def origin_of(url: str) -> tuple[str, str | None, int]:
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
-def unreachable(url: str, error: BaseException) -> Unavailable:
+def unreachable(url: str, error: BaseException, remedy: str = CHECK_NETWORK) -> Unavailable:
     """Names the host and the deepest cause, never the URL, which may hold a signature."""
     while deeper := error.__cause__ or error.__context__:
         error = deeper
     reason = getattr(error, "strerror", None) or type(error).__name__
     reason = "no answer in time" if isinstance(error, TimeoutError) else reason
-    return Unavailable(f"cannot reach {urlsplit(url).hostname}: {reason}", CHECK_NETWORK)
+    return Unavailable(f"cannot reach {urlsplit(url).hostname}: {reason}", remedy)
 
 
 @contextmanager
-def _talking_to(url: str) -> Iterator[None]:
+def _talking_to(url: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError) as error:
-        raise unreachable(url, error) from None
+        raise unreachable(url, error, remedy) from None
 
 
 class Body:
     """A response's content, as a stream over the file."""
 
-    def __init__(self, url: str, response: urllib3.BaseHTTPResponse, position: int) -> None:
+    def __init__(
+        self,
+        url: str,
+        response: urllib3.BaseHTTPResponse,
+        position: int,
+        remedy: str = CHECK_NETWORK,
+        *,
+        decode: bool = True,
+    ) -> None:
+        self._remedy = remedy
         self.position = position
         self._url = url
         self._response = response
         # urllib3 allocates and copies for each read. Unless it must decode, read below it.
         self._readinto = (
-            response if "Content-Encoding" in response.headers else _raw(response)
+            response if decode and "Content-Encoding" in response.headers else _raw(response)
         ).readinto
 
     def readinto(self, buffer: memoryview) -> int:
-        with _talking_to(self._url):
+        with _talking_to(self._url, self._remedy):
             if not (size := self._readinto(buffer)):
                 raise ConnectionError(0, "the answer ended early")
         self.position += size
@@ -95,10 +108,17 @@ def _raw(response: urllib3.BaseHTTPResponse) -> http.client.HTTPResponse:
 
 
 class Http:
-    def __init__(self, timeout: float, connections: int) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        connections: int,
+        tls: ssl.SSLContext | None = None,
+        remedy: str = CHECK_NETWORK,
+    ) -> None:
+        self.remedy = remedy
         self._timeout = timeout
         self._connections = connections
-        self._tls = tls_context()
+        self._tls = tls or tls_context()
         self._proxies = urllib.request.getproxies()
         self._managers: dict[str | None, urllib3.PoolManager] = {}
         self._lock = threading.Lock()
@@ -109,16 +129,18 @@ class Http:
         url: str,
         headers: Callable[[str], dict[str, str]],
         follow: Callable[[str], bool] = lambda url: True,
+        body: bytes | Iterable[bytes] | None = None,
     ) -> tuple[str, urllib3.BaseHTTPResponse]:
         """The last URL and its answer, or the first URL not to follow and the redirect to it.
 
         `headers` is asked anew for each URL, so credentials stay with their own host.
         """
         for _ in range(MAX_REDIRECTS):
-            with _talking_to(url):
+            with _talking_to(url, self.remedy):
                 response = self._manager(url).urlopen(
                     method,
                     url,
+                    body=body,
                     headers={"Accept-Encoding": "identity", **headers(url)},
                     redirect=False,
                     retries=False,
@@ -132,7 +154,22 @@ class Http:
                 url = target if urlsplit(target).scheme else urljoin(url, target)
                 if not follow(url):
                     return url, response
-        raise Unavailable(f"{urlsplit(url).hostname} redirects in a loop", CHECK_NETWORK)
+        raise Unavailable(f"{urlsplit(url).hostname} redirects in a loop", self.remedy)
+
+    def content(self, url: str, response: urllib3.BaseHTTPResponse, most: int) -> bytes:
+        """A whole answer of at most `most` bytes. One that trickles is cut."""
+        data, began = bytearray(), time.monotonic()
+        try:
+            with _talking_to(url, self.remedy):
+                while piece := response.read1(1 << 18, decode_content=False):
+                    data += piece
+                    if len(data) > most:
+                        raise Corrupt(f"{urlsplit(url).hostname} sends over {format_size(most)}")
+                    if time.monotonic() - began > self._timeout + len(data) / _SLOWEST:
+                        raise TimeoutError
+        finally:
+            dispose(response)
+        return bytes(data)
 
     def _manager(self, url: str) -> urllib3.PoolManager:
         parts = urlsplit(url)

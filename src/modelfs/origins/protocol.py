@@ -2,9 +2,22 @@
 
 from typing import Protocol
 
+from modelfs.errors import ModelfsError
+
 
 class RangeIgnored(Exception):
     """The source has just found that it cannot seek. Ask again, from the first missing byte."""
+
+
+class Changed(ModelfsError):
+    """The origin no longer has this version of the file, so no other try can succeed."""
+
+    def __init__(
+        self,
+        cause: str = "the object was overwritten or deleted while it was being read",
+        remedy: str = "open it again",
+    ) -> None:
+        super().__init__(cause, remedy)
 
 
 class Stream(Protocol):

@@ -12,7 +12,7 @@ from modelfs.cache import Cache
 from modelfs.config import Config
 from modelfs.digest import Digest
 from modelfs.errors import Unavailable, as_error
-from modelfs.origins.protocol import RangeIgnored
+from modelfs.origins.protocol import Changed, RangeIgnored
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
 from modelfs.transfer.filler import Filler
@@ -211,7 +211,7 @@ class Scheduler:
             pass
         except Exception as error:
             if not job.blob.discarded:
-                download.failed(as_error(error))
+                download.failed(as_error(error), final=isinstance(error, Changed))
         if download.attempt and download.attempt.blob is job.blob:
             download.attempt.give_back(job.blocks[job.landed :])
         download.jobs.remove(job)
