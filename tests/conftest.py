@@ -16,6 +16,8 @@ from tests.support.mount import Mount
 
 DEADLINE = 90
 
+pytest_plugins = ["tests.support.stores"]
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

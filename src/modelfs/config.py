@@ -10,6 +10,7 @@ from typing import Any
 from modelfs.errors import BadInput
 from modelfs.recipes import Recipe, from_tables
 from modelfs.recipes.values import at, hint, switch, whole_number, within
+from modelfs.store_settings import SharedSettings, StoreSettings, shared_from, stores_from
 from modelfs.units import MIB, parse_duration, parse_size
 
 SYSTEM_FILE = Path("/etc/modelfs/config.toml")
@@ -40,6 +41,8 @@ class Config:
     max_engines: int = 0  # 0: no cap
     build_backoff: float = 60
     recipes: Mapping[str, Recipe] = field(default_factory=lambda: from_tables({}))
+    stores: Mapping[str, StoreSettings] = field(default_factory=dict)
+    shared: SharedSettings | None = None
 
 
 def _rate(text: str) -> int:
@@ -94,10 +97,12 @@ def parse(file: Path | None, text: str, flags: Mapping[str, str | None]) -> Conf
     given: list[tuple[str, str, object]] = []
     if unit_cache := os.environ.get("CACHE_DIRECTORY"):
         given.append(("CACHE_DIRECTORY", "cache_dir", unit_cache))
+    settings = _tables(file, text) if file else {}
+    values["stores"] = stores_from(settings.pop("stores", {}), file.parent if file else Path())
     if file:
-        settings = _tables(file, text)
         with at(str(file)):
             values["recipes"] = from_tables(settings.pop("recipes", {}))
+            values["shared"] = shared_from(settings.pop("shared", None), values["stores"])
         given += [(f"{file}: {key}", key, value) for key, value in settings.items()]
     for key in _PARSERS:
         if value := os.environ.get(variable := f"MODELFS_{key.upper()}"):
@@ -113,7 +118,9 @@ def parse(file: Path | None, text: str, flags: Mapping[str, str | None]) -> Conf
 
 def _parse(key: str, raw: object) -> object:
     if key not in _PARSERS:
-        raise BadInput("no such setting", hint(key, [*_PARSERS, "recipes"], "settings"))
+        raise BadInput(
+            "no such setting", hint(key, [*_PARSERS, "recipes", "stores", "shared"], "settings")
+        )
     if not isinstance(raw, str | int | float):
         raise BadInput(f"expected one value, not a {type(raw).__name__}")
     return _PARSERS[key](str(raw).strip())

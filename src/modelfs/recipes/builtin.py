@@ -142,7 +142,7 @@ BUILT_IN = {
     "trtllm": BuiltIn(
         revision=1,
         outputs=("config.json", "rank0.engine"),
-        chooser=inputs.matching(["*"], ()),
+        chooser=inputs.Matching(["*"], ()),
         options={
             **{f"max_{limit}": _count(0, 0, 10**9) for limit in _TRTLLM_LIMITS},
             "gemm_plugin": _choice("auto", "float16", "bfloat16", "float32", "disable"),
