@@ -183,7 +183,7 @@ FAULTS = {
     "lookup": ("tree.root:Tree.lookup", lambda f: f.with_name("other").stat(), True),
     "getattr": ("tree.root:Tree.settle", lambda f: f.with_name("other").stat(), True),
     "forget": ("kernel.nodes:Nodes.forget", miss_twice, False),
-    "opendir": ("tree.root:Tree.children", lambda f: os.listdir(f.parent), True),
+    "listing": ("tree.root:Tree.children", lambda f: os.listdir(f.parent), True),
     "readdir": ("kernel.operations:Operations._listed", os.listdir, True),
     "statfs": ("cache.budget:Budget.available", os.statvfs, True),
     "open": ("tree.files:Files.open", lambda f: open_and_close(f / "other.json"), True),

@@ -262,3 +262,40 @@ def test_an_overlay_gives_a_loader_a_folder_to_write_in(mount, tmp_path):
         assert by_read(merged / "model.safetensors") == WEIGHTS
     finally:
         run("umount", "-l", merged)
+
+
+def test_extended_attributes_tell_the_commit_the_digest_and_what_is_cached(mount, hub):
+    weights = content(6 * MIB)
+    commit = hub.commit("acme/marked", {"sub/model.safetensors": weights, "note": b"note"})
+    fs = mount()
+    folder = fs.model("acme/marked")
+    file = folder / "sub/model.safetensors"
+
+    def marks(path):
+        names = os.listxattr(path)
+        return {n.removeprefix("user.modelfs."): os.getxattr(path, n).decode() for n in names}
+
+    assert marks(file) == {"commit": commit, "digest": f"sha256:{sha(weights)}", "cached": "0"}
+    assert hub.sent() == 0 and marks(fs.path) == {}
+    file.read_bytes(), (folder / "note").read_bytes()
+    assert marks(file)["cached"] == marks(file.parent)["cached"] == str(len(weights))
+    assert marks(folder) == {"commit": commit, "cached": str(len(weights) + 4)}
+    for name in ("user.modelfs.nothing", "user.other", "security.selinux"):
+        with fails(errno.ENODATA):
+            os.getxattr(file, name)
+
+
+def test_the_kernel_keeps_the_listing_of_a_revision_and_of_nothing_else(mount, hub):
+    for name in ("first", "second"):
+        hub.commit(f"listed/{name}", {"a": b"", "b": b""})
+    fs = mount()
+    assert os.listdir(fs.model("listed/first")) == ["a", "b"]
+    assert os.listdir(fs.path / "models/listed") == ["first"]
+    folder = os.open(fs.model("listed/second"), os.O_RDONLY)
+    try:
+        assert os.listdir(fs.path / "models/listed") == ["first", "second"]
+        assert os.listdir(folder) == ["a", "b"]
+        fs.kill()
+        assert os.listdir(folder) == ["a", "b"]
+    finally:
+        os.close(folder)

@@ -1,68 +1,69 @@
-"""Open folders, and the page of names that each has reached."""
+"""Lists folders. They have no handles, so the kernel lists what it has cached on its own.
 
+An offset is `pass (30 bits) | position (32)`. One pass over a folder that may change keeps the
+page of names that it has reached. A revision's folders never change, and have only pass 0.
+"""
+
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from modelfs.journal import Journal, Notes
-from modelfs.kernel import wire
 from modelfs.kernel.nodes import Nodes
+from modelfs.recent import Recent
 from modelfs.tree.place import Child, Page
 from modelfs.tree.root import Tree
 
-DOTS = [Child(".", True), Child("..", True)]
+_DOTS = [Child(".", True), Child("..", True)]
+_PASS_SHIFT = 32
+_KEEP_PASS = 600  # seconds; after that, as after a restart, it is paged again from the start
 
 
 @dataclass(slots=True)
-class OpenFolder:
+class Lister:
+    """Who asks. pyfuse3 does not say, so the relay notes it under the request's number."""
+
     node: int
-    trusted: bool
-    pid: int = 0  # that reads it now
-    page: Page | None = None
-    first: int = 0  # the position of the page's first name
+    uid: int
+    gid: int
+    pid: int
+    may_cache: bool = False  # everybody gets this answer, for good
 
 
 class Folders:
-    def __init__(self, tree: Tree, nodes: Nodes, journal: Journal) -> None:
+    def __init__(self, tree: Tree, nodes: Nodes) -> None:
+        self.listers: dict[int, Lister] = {}
         self._tree = tree
         self._nodes = nodes
-        self._notes: Notes[int, tuple[int, bool]] = journal.notes("folders", tuple[int, bool])
-        self.by_id = {handle: OpenFolder(*note) for handle, note in self._notes.read().items()}
-        self._ids = wire.handle_ids()
+        self._passes = Recent[tuple[int, int, bool], tuple[int, Page]](1024)
 
-    def add(self, node: int, trusted: bool) -> int:
-        self.by_id[handle := next(self._ids)] = OpenFolder(node, trusted)
-        self._notes.put(handle, (node, trusted))
-        return handle
+    def begin(self, request: int, node: int, uid: int, gid: int, pid: int) -> None:
+        self.listers[request] = Lister(node, uid, gid, pid)
 
-    def remove(self, handle: int) -> None:
-        self.by_id.pop(handle, None)
-        self._notes.drop(handle)
+    def end(self, request: int) -> bool:
+        """Whether the kernel may keep the answer."""
+        return self.listers.pop(request).may_cache
 
-    def flags(self, handle: int) -> int:
-        immutable = self._nodes.find(self.by_id[handle].node)[0].revision
-        return wire.CACHE_DIR | wire.KEEP_CACHE if immutable else 0
+    async def names(self, node: int, offset: int, trusted: bool) -> Iterator[tuple[int, Child]]:
+        """From this offset to the end of its page, each with the offset of the next."""
+        number, start = divmod(offset, 1 << _PASS_SHIFT)
+        if not offset and not self._nodes.find(node)[0].revision:
+            number = secrets.randbits(30)
+        key = node, number, trusted
+        first, page = self._passes.get(key) or (0, None)
+        if not page or start < first:
+            page = await self._page(node, trusted, None)
+            first, page = 0, Page([*_DOTS, *page.children], page.cursor)
+        while start >= (end := first + len(page.children)) and page.cursor is not None:
+            first, page = end, await self._page(node, trusted, page.cursor)
+        if start < end:
+            self._passes.put(key, (first, page), _KEEP_PASS)
+        else:
+            self._passes.drop(key)
+        children = page.children
+        return ((number << _PASS_SHIFT | at + 1, children[at - first]) for at in range(start, end))
 
-    def about_to_list(self, handle: int, pid: int) -> None:
-        """pyfuse3 does not say who reads a folder, so the relay does, from its thread."""
-        if folder := self.by_id.get(handle):
-            folder.pid = pid
-
-    async def names(self, folder: OpenFolder, start: int) -> Iterator[tuple[int, Child]]:
-        """From this position to the end of its page, each with its position."""
-        if not folder.page or start < folder.first:
-            first = await self._page(folder, None)
-            folder.page, folder.first = Page([*DOTS, *first.children], first.cursor), 0
-        while (page := folder.page).cursor is not None:
-            if start < (end := folder.first + len(page.children)):
-                break
-            folder.page, folder.first = await self._page(folder, page.cursor), end
-        offset = folder.first
-        return (
-            (at, page.children[at - offset]) for at in range(start, offset + len(page.children))
-        )
-
-    async def _page(self, folder: OpenFolder, cursor: object) -> Page:
-        anchor, item = self._nodes.find(folder.node)
+    async def _page(self, node: int, trusted: bool, cursor: object) -> Page:
+        anchor, item = self._nodes.find(node)
         if anchor.revision:
             return Page.of(list(self._tree.listing(anchor.revision).children[item]))
-        return await self._tree.children(anchor.place.path, folder.trusted, cursor)
+        return await self._tree.children(anchor.place.path, trusted, cursor)

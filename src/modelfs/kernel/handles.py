@@ -1,5 +1,6 @@
 """Open files: whether each is passed through or served, and which copy its bytes came from."""
 
+import itertools
 import os
 from contextlib import suppress
 from io import FileIO
@@ -30,7 +31,7 @@ class Handles:
         self._open: dict[int, OpenNode] = {}
         self._unchecked: dict[int, Blob] = {}  # closed nodes whose pages came from a partial file
         self._sent_away: set[int] = set()
-        self._ids = wire.handle_ids()
+        self._ids = itertools.count(1 + int.from_bytes(os.urandom(7)))  # no earlier daemon's
         self._node_notes: Notes[int, NodeNote] = connection.journal.notes("open", NodeNote)
         self._notes: Notes[int, HandleNote] = connection.journal.notes("handles", HandleNote)
         tree.cache.store.on_discard = self._spoil

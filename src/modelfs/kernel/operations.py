@@ -18,7 +18,7 @@ from modelfs.cache.catalog import Revision
 from modelfs.errors import ModelfsError, NoSpace, as_error
 from modelfs.kernel import callers, wire, xattrs
 from modelfs.kernel.attributes import Attributes
-from modelfs.kernel.folders import Folders
+from modelfs.kernel.folders import Folders, Lister
 from modelfs.kernel.handles import Handles
 from modelfs.kernel.nodes import Anchor, Nodes, Stale
 from modelfs.listing import ROOT
@@ -86,28 +86,21 @@ class Operations(pyfuse3.Operations):
         with self._guard(inode), self._killable(ctx.pid):
             return pyfuse3.FileNameT(await self._target(self._nodes.find(inode)[0], ctx))
 
-    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
-        with self._guard(inode), self._killable(ctx.pid):
-            anchor, _ = await self._enter(inode, ctx)
-            return FileHandleT(self._folders.add(inode, not anchor.revision and self._trusts(ctx)))
-
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        if not (folder := self._folders.by_id.get(fh)):
-            raise FUSEError(errno.EBADF)
+        folder = self._folders.listers[fh]
         with self._guard(folder.node), self._killable(folder.pid):
-            room = _REPLY_BYTES
-            for position, child in await self._folders.names(folder, start_id):
+            anchor, _ = await self._enter(folder.node, folder)
+            folder.may_cache = anchor.revision is not None and not anchor.place.restricted
+            room, trusted = _REPLY_BYTES, not anchor.revision and self._trusts(folder)
+            for offset, child in await self._folders.names(folder.node, start_id, trusted):
                 if not (attributes := self._listed(folder.node, child)):
                     continue
                 encoded = pyfuse3.FileNameT(os.fsencode(child.name))
                 room -= 160 + len(encoded)
-                if room < 0 or not pyfuse3.readdir_reply(token, encoded, attributes, position + 1):
+                if room < 0 or not pyfuse3.readdir_reply(token, encoded, attributes, offset):
                     return
                 if attributes.st_ino:
                     self._nodes.looked_up(attributes.st_ino)
-
-    async def releasedir(self, fh: FileHandleT) -> None:
-        self._folders.remove(fh)
 
     async def listxattr(self, inode: InodeT, ctx: RequestContext) -> Sequence[XAttrNameT]:
         with self._guard(inode):
@@ -163,7 +156,7 @@ class Operations(pyfuse3.Operations):
         engine = await self._tree.follow(anchor.place.path, self._trusts(ctx))
         return b"../" * (len(anchor.place.path) - 2) + engine.spec.hash.encode()
 
-    async def _settled(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
+    async def _settled(self, node: int, ctx: RequestContext | Lister) -> tuple[Anchor, int]:
         anchor, item = self._nodes.find(node)
         if anchor.pending:
             self._nodes.settle(
@@ -171,7 +164,7 @@ class Operations(pyfuse3.Operations):
             )
         return anchor, item
 
-    async def _enter(self, node: int, ctx: RequestContext) -> tuple[Anchor, int]:
+    async def _enter(self, node: int, ctx: RequestContext | Lister) -> tuple[Anchor, int]:
         """Modes keep others out of a private revision; this holds while the kernel's are stale."""
         anchor, item = await self._settled(node, ctx)
         if anchor.place.restricted:
@@ -184,7 +177,7 @@ class Operations(pyfuse3.Operations):
             return {}
         return xattrs.of(self._tree.cache, anchor.revision, item)
 
-    def _trusts(self, ctx: RequestContext) -> bool:
+    def _trusts(self, ctx: RequestContext | Lister) -> bool:
         return self._tree.access.trusts(ctx.uid, callers.groups(ctx.pid, ctx.gid))
 
     def _above_revisions(self, path: TreePath, place: Place | None) -> EntryAttributes:

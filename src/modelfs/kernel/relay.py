@@ -1,7 +1,7 @@
 """Carries messages between the kernel and pyfuse3, adding what pyfuse3 cannot say.
 
 pyfuse3 gets one end of a socket pair for its device. The relay completes its replies to OPEN and
-OPENDIR and takes the variant out of `st_ino`. Its threads answer READ themselves, so that bulk
+READDIRPLUS and takes the variant out of `st_ino`. Its threads answer READ themselves, so that bulk
 bytes never pass through the event loop, and likewise OPEN and RELEASE of cached files.
 
 The kernel hands over each request once, and its caller sleeps until the answer. So a request is
@@ -29,11 +29,11 @@ log = logging.getLogger(__name__)
 _THREADS = 8
 _BUFFER = 1 << 17
 _UNMOUNTED = (errno.ENODEV, errno.ECONNABORTED)
-_EDITED = {wire.LOOKUP, wire.GETATTR, wire.READDIRPLUS, wire.OPEN, wire.OPENDIR}
+_EDITED = {wire.LOOKUP, wire.GETATTR, wire.READDIRPLUS, wire.OPEN}
 _UNANSWERED = (wire.FORGET, wire.BATCH_FORGET)
-# ENOSYS to the first INTERRUPT stops the rest. Python's open() asks each file if it is a terminal.
-_REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
-_NO_LENGTH = bytes(4)
+# ENOSYS to the first of a kind stops the rest. Python's open() asks each file if it is a terminal.
+_REFUSED = {wire.INTERRUPT: errno.ENOSYS, wire.OPENDIR: errno.ENOSYS, wire.IOCTL: errno.ENOTTY}
+_NO_LENGTH, _PADDING = bytes(4), bytes(wire.READ_IN.size)
 
 _Read = tuple[int, int, int, int, int, int]
 
@@ -43,7 +43,7 @@ class Hooks(Protocol):
     def open(self, node: int, uid: int, gid: int, pid: int, flags: int) -> int | None: ...
     def release(self, handle: int) -> bool: ...
     def disconnected(self) -> None: ...
-    def about_to_list(self, handle: int, pid: int) -> None: ...
+    def begin_listing(self, request: int, node: int, uid: int, gid: int, pid: int) -> None: ...
     def read(self, unique: int, node: int, pid: int, handle: int, at: int, size: int) -> None: ...
 
     # Called from either:
@@ -53,7 +53,7 @@ class Hooks(Protocol):
     # Called from the event loop:
     def granted(self) -> dict[int, int]: ...
     def commit(self) -> None: ...
-    def opendir_flags(self, handle: int) -> int: ...
+    def end_listing(self, request: int) -> bool: ...
     def has_variants(self) -> bool: ...
 
 
@@ -136,7 +136,7 @@ class Relay:
         """Deal with the next request, unless it is a read: then return that."""
         if self._backlog:
             request = self._backlog.pop()
-            return self._handle(memoryview(request + bytes(wire.READ_IN.size)), len(request))
+            return self._handle(memoryview(bytearray(request + _PADDING)), len(request))
         try:
             length = os.readv(self._device, [self._inbox])
         except FileNotFoundError:  # it was withdrawn
@@ -165,7 +165,8 @@ class Relay:
                 if opcode == wire.READ:
                     return unique, node, pid, handle, offset, size
                 if opcode == wire.READDIRPLUS:
-                    hooks.about_to_list(handle, pid)
+                    hooks.begin_listing(unique, node, uid, gid, pid)
+                    U64.pack_into(request, IN_HEADER.size, unique)  # as the handle
                 if opcode in _EDITED:
                     self._opcodes[unique] = opcode
                 self._ours.send(request[:length])
@@ -202,17 +203,19 @@ class Relay:
             opcode = self._opcodes.pop(unique, None)
             if opcode == wire.OPEN and not error:
                 self._answer_open(unique, U64.unpack_from(reply, OUT_HEADER.size)[0])
+            elif opcode == wire.READDIRPLUS:
+                if self._hooks.end_listing(unique) or error or len(reply) > OUT_HEADER.size:
+                    self._write(unique, _with_inode_numbers(opcode, reply))
+                else:
+                    self.reply(unique, wire.END_OF_UNCACHED_FOLDER)
             elif opcode != wire.INIT:
-                if opcode and not error:
-                    self._edit(opcode, reply)
+                if opcode and not error and self._hooks.has_variants():
+                    _with_inode_numbers(opcode, reply)
                 self._write(unique, reply)
 
-    def _edit(self, opcode: int, reply: memoryview) -> None:
-        if opcode == wire.OPENDIR:
-            (handle,) = U64.unpack_from(reply, OUT_HEADER.size)
-            flags = self._hooks.opendir_flags(handle)
-            OPEN_OUT.pack_into(reply, OUT_HEADER.size, handle, flags, 0)
-        elif opcode == wire.READDIRPLUS or self._hooks.has_variants():
-            for offset in wire.inode_offsets(opcode, reply):
-                (node,) = U64.unpack_from(reply, offset)
-                U64.pack_into(reply, offset, inode_number(node) or wire.NO_INODE)
+
+def _with_inode_numbers(opcode: int, reply: memoryview) -> memoryview:
+    for offset in wire.inode_offsets(opcode, reply):
+        (node,) = U64.unpack_from(reply, offset)
+        U64.pack_into(reply, offset, inode_number(node) or wire.NO_INODE)
+    return reply

@@ -33,7 +33,7 @@ class Session:
         self._nodes = nodes = Nodes(tree.cache.catalog, journal)
         self.handles = handles = Handles(tree, nodes, self.passthrough, connection)
         self.reads = Reads(relay, nodes, handles, callers, tree.failures, nursery)
-        folders, attributes = Folders(tree, nodes, journal), Attributes(tree.access, facts.mounted)
+        folders, attributes = Folders(tree, nodes), Attributes(tree.access, facts.mounted)
         operations = Operations(tree, nodes, handles, folders, attributes, callers, relay.drain)
         shortcut = Shortcut(tree, nodes, handles)
         self.open, self.release = shortcut.open, shortcut.release
@@ -41,7 +41,7 @@ class Session:
         self.read = self.reads.serve
         self.grant, self.granted = handles.grant, handles.granted
         self.commit = nodes.commit
-        self.opendir_flags, self.about_to_list = folders.flags, folders.about_to_list
+        self.begin_listing, self.end_listing = folders.begin, folders.end
         pyfuse3.init(operations, relay.start(self), set())
         nursery.start_soon(relay.carry_replies)
         nursery.start_soon(shortcut.run)

@@ -1,8 +1,6 @@
 """The few FUSE messages that the relay reads or writes itself (linux/fuse.h, 7.40)."""
 
-import itertools
 import mmap
-import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,11 +17,14 @@ OPEN_IN = struct.Struct("<I")  # flags
 OPEN_OUT = struct.Struct("<QIi")  # handle, flags, backing id
 U64 = struct.Struct("<Q")
 
-KEEP_CACHE, CACHE_DIR, NOFLUSH, OPEN_PASSTHROUGH = 1 << 1, 1 << 3, 1 << 5, 1 << 7
+KEEP_CACHE, NOFLUSH, OPEN_PASSTHROUGH = 1 << 1, 1 << 5, 1 << 7
 
 XATTR_PREFIX = b"user.modelfs."
 TEXT_HANDLE = 0  # of every file that we make up, since its node has its content
 NO_INODE = 0xFFFFFFFF  # in a folder's entry that has no node; with 0, libc would skip it
+# An empty reply ends a listing, and lets the kernel use its copy from then on. One that is too
+# short to hold an entry only ends it.
+END_OF_UNCACHED_FOLDER = bytes(8)
 OUR_INIT = 1  # the kernel numbers its requests evenly
 MAX_PAGES = MIB // mmap.PAGESIZE  # of one read
 MAX_BACKGROUND = 16384  # so that reads stalled on one origin leave slots for all others
@@ -58,11 +59,6 @@ def handshake(request: bytes, stack_depth: int) -> Handshake:
 def asks_our_xattr(request: memoryview) -> bool:
     """`ls -l` asks each file for its ACL and its SELinux label."""
     return bytes(request[IN_HEADER.size + 8 :]).startswith(XATTR_PREFIX)
-
-
-def handle_ids() -> Iterator[int]:
-    """None of an earlier daemon's."""
-    return itertools.count(1 + int.from_bytes(os.urandom(7)))
 
 
 def libfuse_init() -> bytes:
