@@ -5,6 +5,7 @@ import logging
 
 from modelfs.errors import ModelfsError, NotFound
 from modelfs.recent import Recent
+from modelfs.telemetry import hooks
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Failures:
         self._of_files = Recent[str, ModelfsError]()
 
     def log(self, path: str, error: ModelfsError, code: int | None = None) -> None:
+        hooks.call_failed(error)
         if not self._logged.get((path, error.cause)):
             self._logged.put((path, error.cause), True, _QUIET)
             level = logging.INFO if isinstance(error, NotFound) else logging.WARNING
