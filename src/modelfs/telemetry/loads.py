@@ -25,12 +25,15 @@ _by_entry: dict[str, _Load] = {}
 
 def note_open(entry: str, digest: str, pid: int, cached: int) -> None:
     load, now = _by_entry.get(entry), time.monotonic()
-    if not load or now > load.until or (digest in load.files and _is_gone(load.pid)):
+    if not load or now > load.until:
         load = _by_entry[entry] = _Load(pid)
-    if digest not in load.files:
-        facts.add(facts.Used(entry, cached, first=not load.files))
-        load.files.add(digest)
-        load.until = now + _LASTS
+    elif digest in load.files:
+        if pid == load.pid or not _is_gone(load.pid):
+            return
+        load = _by_entry[entry] = _Load(pid)
+    facts.add(facts.Used(entry, cached, first=not load.files))
+    load.files.add(digest)
+    load.until = now + _LASTS
 
 
 def note_block(entry: str, digest: str) -> bool:
