@@ -132,7 +132,7 @@ def test_junk_names_cost_no_call(mount, hub):
             with fails(errno.ENOENT):
                 os.stat(os.path.join(bytes(fs.path / folder), junk))
     assert hub.count() == 0
-    assert all(line[:2] == "20" for line in fs.log().splitlines())
+    assert all(line.startswith(("20", '{"time":"20')) for line in fs.log().splitlines())
 
 
 def test_an_old_name_that_is_taken_again_leads_to_the_new_repo(mount, hub):

@@ -18,11 +18,12 @@ from .models import Model, write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
+from .telemetry import measure_telemetry
 from .waiters import measure_waiters
 from .warm import measure_warm
 from .workers import BenchmarkError, start_readers
 
-SECTIONS = ("cold", "warm", "header", "engines", "waiters", "eviction")
+SECTIONS = ("cold", "warm", "header", "engines", "waiters", "telemetry", "eviction")
 SHAPES = ((1024, 4), (334, 1), (640, 40))
 
 
@@ -89,6 +90,8 @@ def _measure(
         )
     if "waiters" in sections and MODELFS in names:
         targets += measure_waiters(arena, model, options.waiters, options.repeats)
+    if "telemetry" in sections and MODELFS in names:
+        measure_telemetry(arena, model, options.repeats)
     return targets
 
 

@@ -11,6 +11,7 @@ from modelfs.errors import BadInput
 from modelfs.recipes import Recipe, from_tables
 from modelfs.recipes.values import at, hint, switch, whole_number, within
 from modelfs.store_settings import SharedSettings, StoreSettings, shared_from, stores_from
+from modelfs.telemetry.settings import Address, parse_address
 from modelfs.units import MIB, parse_duration, parse_size
 
 SYSTEM_FILE = Path("/etc/modelfs/config.toml")
@@ -40,6 +41,7 @@ class Config:
     builds: int = 1  # at a time
     max_engines: int = 0  # 0: no cap
     build_backoff: float = 60
+    metrics: Address | None = None
     recipes: Mapping[str, Recipe] = field(default_factory=lambda: from_tables({}))
     stores: Mapping[str, StoreSettings] = field(default_factory=dict)
     shared: SharedSettings | None = None
@@ -76,6 +78,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "builds": within(whole_number, "1", "256"),
     "max_engines": within(whole_number, "0", "1000000"),
     "build_backoff": parse_duration,
+    "metrics": parse_address,
 }
 
 

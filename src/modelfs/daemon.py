@@ -19,6 +19,7 @@ from modelfs.control import commands
 from modelfs.control.reload import reload
 from modelfs.control.report import MountState
 from modelfs.control.server import Server
+from modelfs.control.telemetry import Telemetry
 from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import BadInput, as_error
 from modelfs.journal import Journal
@@ -91,7 +92,9 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             nursery.start_soon(scheduler.run)
             nursery.start_soon(cache.mapped.run)
             reloading = partial(reload, tree, settings, partial(_follow_settings, tree))
-            answer = partial(commands.answer, tree, partial(_state, point, session), reloading)
+            telemetry = Telemetry(tree, state := partial(_state, point, session))
+            nursery.start_soon(telemetry.run)
+            answer = partial(commands.answer, tree, state, reloading, telemetry)
             nursery.start_soon(Server(connection.control, tree.access).run, answer)
             nursery.start_soon(_feed_watchdog)
             gc.freeze()  # what start-up made lives on, and would slow every collection

@@ -116,6 +116,12 @@ def choose(
     return Selection(files, selection.quantisations)
 
 
+def format_of(path: str) -> str | None:
+    """The suffix, if it is that of weights."""
+    suffix = path.rpartition(".")[2].lower()
+    return suffix if suffix in _FAMILY_OF else None
+
+
 def siblings(path: str, paths: Iterable[str]) -> list[str]:
     """The other shards of the set that `path` is in, from the next one on and round again."""
     if not (shard := _split_shard(path)):

@@ -16,6 +16,8 @@ from modelfs.cache.mapped import Mapped
 from modelfs.cache.store import Store
 from modelfs.digest import Digest
 from modelfs.errors import NoSpace
+from modelfs.telemetry import files as usage_files
+from modelfs.telemetry import hooks
 from modelfs.units import GB, MIB, format_size
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,8 @@ class Budget:
             self._evict(self._victims(self._groups(), over)[0])
 
     def used(self) -> int:
-        return self._store.used + self._store.overhead() + self._promised
+        usage = usage_files.size(self._store.folder)
+        return self._store.used + self._store.overhead() + self._promised + usage
 
     def available(self) -> int:
         return max(0, self._capacity() - self._store.used)
@@ -104,7 +107,8 @@ class Budget:
 
     def _ceiling(self) -> int:
         """Bytes of content that the limit allows."""
-        self._last_ceiling = self.limit - self._store.overhead() - self._promised - SLACK
+        aside = SLACK + usage_files.share(self.limit)
+        self._last_ceiling = self.limit - self._store.overhead() - self._promised - aside
         return self._last_ceiling
 
     def _capacity(self) -> int:
@@ -150,6 +154,7 @@ class Budget:
 
     def _evict(self, victims: list[Group]) -> None:
         for entry, digests in victims:
+            hooks.evicted(entry.key, self._entries.freed_by(digests))
             before = self._store.used
             for digest in digests:
                 self._entries.unlink(entry, digest)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from modelfs.cache.blob import disk_cost
@@ -143,6 +144,11 @@ class Entries:
 
     def cached(self, entry: Entry) -> int:
         return sum(blob.present for blob in map(self._store.blobs.get, entry.files) if blob)
+
+    def freed_by(self, digests: Iterable[Digest]) -> dict[str, int]:
+        """The bytes of each file that would leave the disk if its entry let go of it."""
+        blobs = filter(None, map(self._store.blobs.get, digests))
+        return {blob.digest: blob.present for blob in blobs if len(self.owners[blob.digest]) == 1}
 
     def reweigh(self, digest: Digest) -> None:
         """Call after anything that may change how much of this file is safe from eviction."""

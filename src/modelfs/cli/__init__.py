@@ -6,7 +6,19 @@ import sys
 
 import click
 
-from modelfs.cli import cluster, engine, fetch, install, manage, mount, output, reload, report
+from modelfs.cli import (
+    cluster,
+    engine,
+    fetch,
+    install,
+    manage,
+    mount,
+    output,
+    reload,
+    report,
+    usage,
+)
+from modelfs.cli.tracking import tracked
 from modelfs.errors import BadInput, ModelfsError
 
 
@@ -24,6 +36,7 @@ from modelfs.errors import BadInput, ModelfsError
         report.status,
         report.why,
         report.path,
+        usage.usage,
         engine.engine,
         cluster.cluster,
         install.install,
@@ -53,14 +66,17 @@ def main() -> None:
 
 def _run(arguments: list[str]) -> int:
     try:
-        with modelfs.make_context("modelfs", arguments.copy() or ["--help"]) as context:
+        with (
+            tracked(arguments),
+            modelfs.make_context("modelfs", arguments.copy() or ["--help"]) as context,
+        ):
             modelfs.invoke(context)
         return 0
     except click.exceptions.Exit as exit_:
         return exit_.exit_code
-    except click.UsageError as usage:
-        command = usage.ctx.command_path if usage.ctx else "modelfs"
-        error: ModelfsError = BadInput(usage.format_message().rstrip("."), f"see {command} --help")
+    except click.UsageError as wrong:
+        command = wrong.ctx.command_path if wrong.ctx else "modelfs"
+        error: ModelfsError = BadInput(wrong.format_message().rstrip("."), f"see {command} --help")
     except ModelfsError as failure:
         error = failure
     except BrokenPipeError:

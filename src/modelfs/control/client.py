@@ -40,6 +40,14 @@ class Client:
         answer = messages.Fetched | messages.Choice
         return cast(messages.Fetched | messages.Choice, self._call(request, answer, on_progress))
 
+    def tell(self, request: messages.Request) -> None:
+        """Send, and wait for nothing. Raises if the daemon cannot take it at once."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(f"\0{self.mount.source}")
+            self._check_peer(connection)
+            connection.sendall(_encode(request))
+
     def folder(self) -> Path:
         """Where this process sees the whole filesystem."""
         if self.mount.root != "/":

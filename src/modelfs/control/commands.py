@@ -9,6 +9,8 @@ from modelfs.control.explain import explain
 from modelfs.control.lookup import find
 from modelfs.control.prefetch import prefetch
 from modelfs.control.server import Client
+from modelfs.control.telemetry import Telemetry
+from modelfs.control.usage_messages import CommandRan, GetUsage
 from modelfs.tree.root import Tree
 
 
@@ -16,6 +18,7 @@ async def answer(
     tree: Tree,
     mount: Callable[[], report.MountState],
     reload: Callable[[messages.Reload, Client], messages.Reloaded],
+    telemetry: Telemetry,
     request: messages.Request,
     client: Client,
 ) -> object:
@@ -54,5 +57,7 @@ async def answer(
             return await manage.refresh(tree, request, client)
         case messages.Reload():
             return reload(request, client)
+        case CommandRan() | GetUsage():
+            return telemetry.answer(request, client)
         case _:
             assert_never(request)

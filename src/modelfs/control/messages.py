@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from modelfs.control.usage_messages import CommandRan, GetUsage
+
 MAX_REQUEST = 1 << 20
 
 T = TypeVar("T")
@@ -116,6 +118,7 @@ class ForgetEngine(Tagged):
 Request = (
     GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh | Reload
     | AddEngine | BuildEngine | ListEngines | EngineLog | ForgetEngine
+    | CommandRan | GetUsage
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from modelfs.cache import Cache
 from modelfs.config import Config
 from modelfs.engines.registry import Engine, Registry
 from modelfs.errors import NoSpace
+from modelfs.telemetry import hooks
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class Cap:
         excess, idle = self._survey(spare)
         for engine in idle[:excess]:
             log.info("evicted %s, to keep within max_engines", engine.path)
+            if entry := self._registry.entry(engine):
+                hooks.evicted(entry.key, self._cache.entries.freed_by(entry.files))
             self._registry.evict(engine)
 
     def _survey(self, new: Engine) -> tuple[int, list[Engine]]:

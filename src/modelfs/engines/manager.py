@@ -23,6 +23,7 @@ from modelfs.errors import Corrupt, ModelfsError, NoSpace, as_error
 from modelfs.flights import Flights
 from modelfs.journal import Notes
 from modelfs.recent import Recent
+from modelfs.telemetry import hooks
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +118,8 @@ class Engines:
         A copy that is there stays until this succeeds.
         """
         engine.activity = engine.activity or "queued"
-        return await self._builds.join(engine, lambda: self._attempt(engine, retry)).result()
+        with hooks.waiting("build"):
+            return await self._builds.join(engine, lambda: self._attempt(engine, retry)).result()
 
     async def save(self, revision: Revision) -> None:
         """Return once the engine would survive a power cut."""
@@ -171,16 +173,19 @@ class Engines:
         engine.log.clear()
         self._obstacles.drop(spec.hash)
         self._record(engine)
+        began = time.monotonic()
         try:
             built = await self._builder.build(engine, self._config.recipes[spec.recipe], inputs)
         except Exception as error:
             engine.activity = None
-            self._note_failure(engine, as_error(error).cause)
+            self._note_failure(engine, (cause := as_error(error)).cause)
+            hooks.built(spec.hash, 0, time.monotonic() - began, cause)
             failure = self.failure(engine) or as_error(error)
             log.warning("%s: %s", engine.path, failure)
             raise failure from None
         else:
             log.info("built %s in %.1f s", engine.path, state.seconds)
+            hooks.built(spec.hash, built[0].size, state.seconds or 0)
             state.failure, state.failures, state.retry_at = None, 0, 0
             return built
         finally:  # also when the daemon is stopping, which is no failure

@@ -7,6 +7,7 @@ import trio
 
 from modelfs.cache import Cache
 from modelfs.errors import Corrupt, ModelfsError, as_error
+from modelfs.telemetry import hooks
 from modelfs.transfer.attempt import Attempt
 from modelfs.transfer.download import SMALL, Download, Need
 from modelfs.transfer.job import Job
@@ -39,6 +40,8 @@ class Filler:
         job.landed += 1
         download.proven = True
         self.fetched += job.blob.length(block)
+        file = download.file
+        hooks.landed(file.entry, file.digest, file.path, job.blob.length(block), job.started)
         if not job.blob.discarded:
             self._cache.store.land(job.blob, block)
             download.progressed(block)
@@ -97,6 +100,7 @@ class Filler:
         if attempt.blob.discarded:
             return
         log.warning("%s: %s", download.file.path, error.cause)
+        hooks.fetch_failed(error)
         download.mismatches += 1
         try:
             self._cache.store.remove(attempt.blob)

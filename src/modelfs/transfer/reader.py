@@ -7,6 +7,7 @@ import trio
 from modelfs.cache.blob import Blob
 from modelfs.errors import ModelfsError, Unavailable
 from modelfs.origins.retry import Patience
+from modelfs.telemetry import hooks
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Need, RemoteFile
 from modelfs.transfer.scheduler import Scheduler
@@ -64,7 +65,7 @@ class Reader:
         self._note_read(download, blocks)
         config = self._scheduler.config
         patience = Patience(config.read_timeout, config.read_timeout)
-        with download.needing(blocks):
+        with download.needing(blocks), hooks.waiting("read"):
             self._scheduler.poke(download)
             while not abandoned():
                 blob = self.blob

@@ -14,6 +14,7 @@ from modelfs.digest import Digest
 from modelfs.errors import Unavailable, as_error
 from modelfs.journal import Notes
 from modelfs.origins.protocol import Changed, RangeIgnored
+from modelfs.telemetry import hooks
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
 from modelfs.transfer.filler import Filler
@@ -218,7 +219,8 @@ class Scheduler:
             pass
         except Exception as error:
             if not job.blob.discarded:
-                download.failed(as_error(error), final=isinstance(error, Changed))
+                hooks.fetch_failed(failure := as_error(error))
+                download.failed(failure, final=isinstance(error, Changed))
         if download.attempt and download.attempt.blob is job.blob:
             download.attempt.give_back(job.blocks[job.landed :])
         download.jobs.remove(job)

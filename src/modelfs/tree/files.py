@@ -14,6 +14,7 @@ from modelfs.listing import Item
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
 from modelfs.recent import Recent
+from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
 from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
@@ -60,6 +61,7 @@ class Files:
             return None
         [reader] = self.hold(revision, [file], pid)
         if not blob.discarded:
+            hooks.opened(file.entry, file.digest, pid, blob)
             return reader
         reader.close()
         return None
@@ -84,9 +86,11 @@ class Files:
     async def open(self, revision: Revision, path: str, pid: int) -> Reader:
         file = await self.remote(revision, path)
         [reader] = self.hold(revision, [file], pid)
+        hooks.opened(file.entry, file.digest, pid, reader.blob)
         try:
             self._anticipate_shards(revision, file)
-            await reader.open()
+            with hooks.waiting("open"):
+                await reader.open()
         except BaseException:
             reader.close()
             raise
