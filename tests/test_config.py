@@ -51,6 +51,10 @@ def load(tmp_path):
         ("max_engines", "10", 10),
         ("verify_first", "true", True),
         ("passthrough", '"Off"', False),
+        ("allow", '[" Acme/* ", "lab/", "*/*-GGUF"]', ("Acme/*", "lab", "*/*-GGUF")),
+        ("deny", '["https://huggingface.co/o/n/", "hf://o/*", "/models/p"]', ("o/n", "o/*", "p")),
+        ("deny", '"o/n, o/m*"', ("o/n", "o/m*")),
+        ("deny", "[]", ()),
     ],
 )
 def test_values(load, key, written, value):
@@ -74,12 +78,37 @@ def test_values(load, key, written, value):
         ("builds = 1.5", "builds: '1.5' is not a whole number"),
         ('verify_first = "maybe"', "verify_first: 'maybe' is neither"),
         ('[recipes.mine]\ncommand = "make"', "recipes.mine: command: expected a list"),
+        ('limit =\u00a0"1GB"', "line 1.* that is a no-break space"),
+        ("deny = [\u201cacme\u201d]", "line 1.* that is a left double quotation mark"),
+        ("```toml\nbuilds = 1\n```", "line 1.* remove the Markdown fence"),
+        ("deny = [acme/*]", "line 1.*need quotes"),
+        ("allow = []", "allow: an empty list could mean every repo or none"),
+        ("deny = true", "deny: expected a list"),
+        ("deny = [5]", "deny: expected text in quotes"),
+        ('deny = [""]', "deny: '' is not a pattern"),
+        ('deny = ["^acme/.*$"]', "deny: .* is not a pattern"),
+        ('deny = ["hf.co/acme/v?-big"]', "deny: .* is not a pattern"),
+        ('deny = ["o/n@main"]', "deny: 'o/n@main' names a revision or a file"),
+        ('pins = ["o/n n"]', "pins: 'o/n n' is not a repo id"),
+        ('pins = ["/mnt/modelfs/models/o/n"]', "pins: .* is a path"),
+        ('pins = [{ include = "*" }]', "pins: a pin has no target"),
+        ('[[pins]]\ntarget = "o/n"\ninclud = "*"', "pins: includ: .* did you mean include?"),
         ('limit = "1GB"'.encode("utf-16"), "is not UTF-8"),
     ],
 )
 def test_mistakes_are_named_with_their_place(load, tmp_path, text, words):
     with pytest.raises(BadInput, match=f"^{tmp_path}/config.toml.* {words}"):
         load(text)
+
+
+def test_pins_are_targets_or_tables(load, monkeypatch):
+    pins = load('pins = [" hf.co/o/n/tree/v2/ ", { target = "o/q", include = "* Q4*" }]').pins
+    assert [(pin.path, pin.include) for pin in pins] == [
+        (("models", "o", "n@v2"), ()),
+        (("models", "o", "q"), ("* Q4*",)),
+    ]
+    monkeypatch.setenv("MODELFS_PINS", "o/a, o/b@v1")
+    assert [pin.text for pin in load('pins = ["o/n"]').pins] == ["o/a", "o/b@v1"]
 
 
 def test_a_file_from_windows(load):
