@@ -14,6 +14,7 @@ import struct
 import subprocess
 import sys
 import termios
+import threading
 import time
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -21,9 +22,9 @@ from pathlib import Path
 
 import pytest
 
-from modelfs import mounts
+from modelfs import cli, mounts
 from modelfs.control import client
-from modelfs.control.messages import GetStatus, Status
+from modelfs.control.messages import GetStatus, ListRecipes, Prefetch, Remove, Status
 from modelfs.errors import BadInput, NoDaemon
 from tests.support.faults import Stall
 from tests.support.readers import eventually
@@ -129,6 +130,11 @@ def test_status_imports_nothing_heavy(fs):
     imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
     assert done.returncode == 0 and "click" in imported
     assert not imported & {"rich", "trio", "pyfuse3", "huggingface_hub", "urllib3", "sqlite3"}
+    assert not imported & {"logging", "subprocess", "tomllib"}
+
+
+def test_every_command_in_the_table_loads():
+    assert re.findall(r"^  ([a-z]+) ", run("--help").stdout, re.MULTILINE) == sorted(cli.COMMANDS)
 
 
 def test_status_says_which_read_path_and_why(mount):
@@ -180,6 +186,21 @@ def test_failures_have_exit_codes_and_json(commit, hub, mount, args, kind, statu
     error = json.loads(done.stdout)["error"]
     assert (done.returncode, error["kind"], error["exit_code"]) == (status, kind, status)
     assert error["cause"] in done.stderr.splitlines()[-1]
+
+
+def test_prefetch_names_the_repos_that_auto_map_takes_code_from(fs, hub):
+    auto_map = {"AutoConfig": "lab/code--c.Config", "AutoModel": "own.Model", "Odd": 5}
+    tokenizer = {"AutoTokenizer": [None, "lab/tokens--t.Fast"]}
+    files = {
+        "config.json": json.dumps({"auto_map": auto_map}).encode(),
+        "text/tokenizer_config.json": json.dumps({"auto_map": tokenizer}).encode(),
+        "generation_config.json": b'{"auto_map": broken',
+    }
+    hub.commit("acme/custom", files)
+    warnings = fs.cli("prefetch", "acme/custom").stderr
+    assert re.findall(r"warning: .* takes code from (\S+),", warnings) == ["lab/code", "lab/tokens"]
+    assert fs.json("pin", "acme/custom", "--dry-run")["code_repos"] == ["lab/code", "lab/tokens"]
+    assert "warning" not in fs.cli("prefetch", REPO).stderr
 
 
 @pytest.fixture
@@ -323,9 +344,11 @@ def test_a_dead_or_missing_daemon(fs):
     fs.kill()
     done = fs.cli("status", check=False)
     assert done.returncode == 9 and "not running" in done.stderr
+    assert done.stderr.count("\n") == 1 and "systemctl start modelfs" in done.stderr
     fs.abort()
     done = fs.cli("status", check=False)
     assert done.returncode == 9 and "not a modelfs mount" in done.stderr
+    assert done.stderr.count("\n") == 1 and "systemctl start modelfs" in done.stderr
 
 
 COPY = r"""
@@ -410,3 +433,41 @@ def test_a_silent_or_foreign_socket_is_given_up(other_user, words, monkeypatch):
         daemon = client.Client(listed("/mnt", source=name, owner=os.geteuid() + other_user))
         with pytest.raises(NoDaemon, match=words):
             daemon.call(GetStatus(), Status)
+
+
+@pytest.mark.parametrize(
+    ("request_", "deaths", "sent", "words"),
+    [
+        (ListRecipes(), 3, 4, None),
+        (Prefetch(("models", "gpt2"), pin=True), 1, 2, None),
+        (ListRecipes(), 99, 1 + client.RESENDS, "stopped before it answered"),
+        (Remove(("models", "gpt2")), 1, 1, "may have done the work"),
+        (Prefetch(("models", "gpt2"), force=True), 1, 1, "may have done the work"),
+    ],
+)
+def test_what_is_safe_to_repeat_is_sent_again_after_a_restart(request_, deaths, sent, words):
+    received = []
+
+    def serve():
+        with suppress(OSError):
+            while True:
+                with server.accept()[0] as connection:
+                    # A daemon dies with the request unread, or in the middle of its answer.
+                    unread = len(received) % 2 == 0 and len(received) < deaths
+                    received.append(connection.recv(4096, socket.MSG_PEEK if unread else 0))
+                    answer = b'{"type":"Done","result":["answer"]}\n'
+                    connection.sendall(answer if len(received) > deaths else answer[:20])
+
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("")
+        server.listen()
+        threading.Thread(target=serve, daemon=True).start()
+        name = server.getsockname()[1:].decode()
+        daemon = client.Client(listed("/mnt", source=name, owner=os.geteuid()))
+        if words:
+            with pytest.raises(NoDaemon, match=words):
+                daemon.call(request_, list[str])
+        else:
+            assert daemon.call(request_, list[str]) == ["answer"]
+        server.shutdown(socket.SHUT_RDWR)
+    assert received == received[:1] * sent

@@ -1,31 +1,46 @@
 """The `modelfs` command."""
 
+import gc
 import os
 import signal
 import sys
+from collections import UserDict
+from importlib import import_module
 
 import click
 
-from modelfs.cli import engine, fetch, install, manage, mount, output, report
+from modelfs.cli import output
 from modelfs.errors import BadInput, ModelfsError
+
+# Each command's module in this package, which is imported only when the command is needed.
+COMMANDS = {
+    "completion": "completion",
+    "doctor": "doctor",
+    "engine": "engine",
+    "install": "install",
+    "ls": "report",
+    "mount": "mount",
+    "path": "report",
+    "pin": "fetch",
+    "prefetch": "fetch",
+    "refresh": "manage",
+    "rm": "manage",
+    "status": "report",
+    "top": "top",
+    "unpin": "manage",
+    "why": "report",
+}
+
+
+class _Commands(UserDict[str, click.Command]):
+    def __getitem__(self, name: str) -> click.Command:
+        found = vars(import_module(f"{__name__}.{COMMANDS[name]}")).values()
+        return next(c for c in found if isinstance(c, click.Command) and c.name == name)
 
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[
-        mount.mount,
-        fetch.prefetch,
-        fetch.pin,
-        manage.unpin,
-        manage.rm,
-        manage.refresh,
-        report.ls,
-        report.status,
-        report.why,
-        report.path,
-        engine.engine,
-        install.install,
-    ],
+    commands=_Commands.fromkeys(COMMANDS),
 )
 @click.version_option(package_name="modelfs", message="%(package)s %(version)s")
 def modelfs() -> None:
@@ -46,10 +61,15 @@ def main() -> None:
         _end_by(signal.SIGPIPE)
     except (KeyboardInterrupt, click.Abort):
         _end_by(signal.SIGINT)
+    gc.freeze()  # spares the exit a last collection
     sys.exit(code)
 
 
 def _run(arguments: list[str]) -> int:
+    if instruction := os.environ.get("_MODELFS_COMPLETE"):
+        from modelfs.cli import completion
+
+        return completion.answer(modelfs, instruction)
     try:
         with modelfs.make_context("modelfs", arguments.copy() or ["--help"]) as context:
             modelfs.invoke(context)

@@ -8,7 +8,13 @@ import click
 from msgspec.structs import replace
 
 from modelfs.cli import manage, output, progress
-from modelfs.cli.options import json_option, parse_target, target_argument
+from modelfs.cli.options import (
+    complete_recipe,
+    complete_target,
+    json_option,
+    parse_target,
+    target_argument,
+)
 from modelfs.control import client, messages
 from modelfs.control.messages import Engine, Log
 from modelfs.errors import BadInput, printable
@@ -31,8 +37,8 @@ def engine(context: click.Context) -> None:
 
 
 @engine.command()
-@click.argument("recipe")
-@click.argument("model", callback=parse_target)
+@click.argument("recipe", shell_complete=complete_recipe)
+@click.argument("model", callback=parse_target, shell_complete=complete_target)
 @click.option(
     "-o", "--option", "options", multiple=True, metavar="KEY=VALUE", help="Set one. Repeatable."
 )

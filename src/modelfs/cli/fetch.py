@@ -55,6 +55,8 @@ def _fetch(daemon: client.Client, request: Prefetch, as_json: bool) -> None:
             break
         request = replace(request, include=tuple(_choose(answer, as_json).include))
     output.result(as_json, answer, _summary(answer, request))
+    for warning in answer.warnings():
+        output.note(f"modelfs: warning: {warning}")
 
 
 def _choose(choice: Choice, as_json: bool) -> Option:

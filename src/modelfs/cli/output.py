@@ -16,9 +16,8 @@ SHORT_COMMIT = 12
 def result(as_json: bool, document: object, lines: Iterable[str]) -> None:
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(document)))
-    else:
-        for line in lines:
-            say(line)
+    elif shown := list(map(printable, lines)):
+        click.echo("\n".join(shown))
 
 
 def path(as_json: bool, document: object, found: Path) -> None:

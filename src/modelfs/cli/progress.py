@@ -17,27 +17,37 @@ _LINE_INTERVAL = 5
 Show = Callable[[Progress, str], None]
 
 
+class Rate:
+    """Bytes a second over the last few seconds."""
+
+    def __init__(self) -> None:
+        self.samples: deque[tuple[float, int]] = deque()
+
+    def note(self, done: int) -> float | None:
+        """None while nothing is arriving."""
+        now = time.monotonic()
+        self.samples.append((now, done))
+        while len(self.samples) > 2 and self.samples[0][0] < now - _RATE_WINDOW:
+            self.samples.popleft()
+        then, done_then = self.samples[0]
+        return (done - done_then) / (now - then) if done > done_then and now > then else None
+
+
 class _Meter:
-    """Puts progress into words, with the rate of the last few seconds."""
+    """Puts progress into words."""
 
     def __init__(self, show: Show) -> None:
         self._show = show
-        self._samples: deque[tuple[float, int]] = deque()
+        self._rate = Rate()
 
     def update(self, progress: Progress) -> None:
-        if not progress.total or (progress.done == progress.total and not self._samples):
+        if not progress.total or (progress.done == progress.total and not self._rate.samples):
             return
-        now = time.monotonic()
-        self._samples.append((now, progress.done))
-        while len(self._samples) > 2 and self._samples[0][0] < now - _RATE_WINDOW:
-            self._samples.popleft()
-        then, done_then = self._samples[0]
         words = [
             f"{100 * progress.done // progress.total}%",
             f"{format_size(progress.done)} of {format_size(progress.total)}",
         ]
-        if progress.done > done_then and now > then:
-            rate = (progress.done - done_then) / (now - then)
+        if rate := self._rate.note(progress.done):
             remaining = (progress.total - progress.done) / rate
             words += [f"{format_size(rate)}/s", f"ETA {output.span(remaining)}"]
         self._show(progress, "  ".join(words))

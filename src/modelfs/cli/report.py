@@ -3,7 +3,6 @@
 import click
 import msgspec
 
-from modelfs import names
 from modelfs.cli import output
 from modelfs.cli.options import json_option, target_argument
 from modelfs.control import client, messages
@@ -24,6 +23,7 @@ def _model_row(model: messages.Model) -> tuple[str, ...]:
     states = [
         "pinned" if model.pinned else "",
         "private" if model.private else "",
+        "blocked" if model.blocked else "",
         f"{model.open_files} open" if model.open_files else "",
         *(
             f"newer commit {ref.newer[: output.SHORT_COMMIT]} waits on {ref.name}"
@@ -62,8 +62,15 @@ def status(as_json: bool) -> None:
             f"{output.count(state.served_reads, 'read')} served",
         ),
         *(("fetching", _transfer(transfer)) for transfer in state.transfers),
+        *_pins(state.pins),
     ]
     output.result(as_json, state, output.table(rows))
+
+
+def _pins(pins: list[messages.ConfigPin]) -> list[tuple[str, str]]:
+    left = [pin for pin in pins if pin.state != "pinned"]
+    rows = [("config pins", f"{len(pins) - len(left)} of {len(pins)} pinned")] if pins else []
+    return rows + [("", f"{pin.target}: {pin.error or pin.state}") for pin in left]
 
 
 def _transfer(transfer: messages.Transfer) -> str:
@@ -97,12 +104,5 @@ def path(target: Target, named: bool, as_json: bool) -> None:
     """Print a model's or an engine's path in the mount."""
     daemon = client.find(target.mount)
     place = daemon.call(messages.Locate(target.path), messages.Location)
-    if not place.rev:  # an engine
-        parts = [place.repo]
-    elif named:
-        owner, _, name = place.repo.rpartition("/")
-        parts = [names.MODELS, owner, f"{name}@{place.commit}".replace(".", "%2E")]
-    else:
-        parts = [names.MODELS, place.repo, names.encode(place.rev)]
-    found = daemon.folder().joinpath(*parts, place.file)
+    found = daemon.path_of(place, named)
     output.path(as_json, {"path": str(found), **msgspec.structs.asdict(place)}, found)

@@ -10,20 +10,23 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from modelfs import errors, mounts, targets
+from modelfs import errors, mounts, names, targets
 from modelfs.control import messages
 from modelfs.errors import BadInput, ModelfsError, NoDaemon
 
 SILENCE_TIMEOUT = 30
+RESENDS = 5  # a request may be what kills the daemon
 
 T = TypeVar("T")
 
 _PEER_CREDENTIALS = struct.Struct("iII")
+_START = "start it with `systemctl start modelfs` or `modelfs mount MOUNTPOINT`"
 
 
 @dataclass(frozen=True)
 class Client:
     mount: mounts.MountInfo
+    patience: float | None = None  # seconds of silence, if not the usual
 
     def call(
         self,
@@ -46,6 +49,17 @@ class Client:
             raise BadInput(f"only a part of the filesystem is mounted here, at {self.mount.point}")
         return self.mount.point
 
+    def path_of(self, place: messages.Location, named: bool = False) -> Path:
+        """`named`: end in a folder whose name is unique, has no dots and holds the model's."""
+        if not place.rev:  # an engine
+            parts = [place.repo]
+        elif named:
+            owner, _, name = place.repo.rpartition("/")
+            parts = [names.MODELS, owner, f"{name}@{place.commit}".replace(".", "%2E")]
+        else:
+            parts = [names.MODELS, place.repo, names.encode(place.rev)]
+        return self.folder().joinpath(*parts, place.file)
+
     def _call(
         self,
         request: messages.Request,
@@ -54,7 +68,7 @@ class Client:
     ) -> object:
         done = messages.Done[answer]
         decoder = msgspec.json.Decoder(messages.Progress | messages.Failed | done)
-        for line in self._exchange(_encode(request)):
+        for line in self._lines(request):
             try:
                 event = decoder.decode(line)
             except msgspec.DecodeError as error:
@@ -68,25 +82,34 @@ class Client:
                 return event.result
             if on_progress:
                 on_progress(event)
-        raise NoDaemon(f"the daemon of {self.mount.point} stopped before it answered")
+        raise NoDaemon(
+            f"the daemon of {self.mount.point} stopped before it answered",
+            "see its log" if _is_repeatable(request) else "it may have done the work: look first",
+        )
+
+    def _lines(self, request: messages.Request) -> Iterator[bytes]:
+        """A restart closes the connection, and the socket keeps the next one for the new daemon."""
+        line = _encode(request)
+        for _ in range(1 + RESENDS * _is_repeatable(request)):
+            yield from self._exchange(line)
 
     def _exchange(self, request: bytes) -> Iterator[bytes]:
-        daemon = f"the daemon of {self.mount.point}"
+        daemon, patience = f"the daemon of {self.mount.point}", self.patience or SILENCE_TIMEOUT
         try:
             with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(SILENCE_TIMEOUT)
+                connection.settimeout(patience)
                 connection.connect(f"\0{self.mount.source}")
                 self._check_peer(connection)
                 connection.sendall(request)
                 with connection.makefile("rb") as lines:
                     yield from (line for line in lines if line.endswith(b"\n"))
+        except (ConnectionResetError, BrokenPipeError):
+            return
         except ConnectionRefusedError:
-            raise NoDaemon(
-                f"{daemon} is not running, or is in another network namespace",
-                "start it again with `systemctl start modelfs` or `modelfs mount`",
-            ) from None
+            cause = f"{daemon} is not running, or is in another network namespace"
+            raise NoDaemon(cause, _START) from None
         except TimeoutError:
-            raise NoDaemon(f"{daemon} was silent for {SILENCE_TIMEOUT} s", "see its log") from None
+            raise NoDaemon(f"{daemon} was silent for {patience} s", "see its log") from None
         except OSError as error:
             raise NoDaemon(f"cannot talk to {daemon}: {error.strerror or error}") from None
 
@@ -108,7 +131,7 @@ def find(holding: mounts.MountInfo | None = None) -> Client:
         if not (place := targets.in_mount(named)) or not place.mount:
             raise NoDaemon(
                 f"MODELFS_MOUNT is {named}, which is not a modelfs mount",
-                "start the daemon, or unset the variable",
+                f"{_START}, or unset the variable",
             )
         if holding and holding.device != place.mount.device:
             raise BadInput(
@@ -123,13 +146,22 @@ def find(holding: mounts.MountInfo | None = None) -> Client:
 
     daemons = {mount.device: mount for mount in reversed(whole)}
     if not daemons:
-        raise NoDaemon(
-            "nothing is mounted", "run `modelfs mount MOUNTPOINT`, or `systemctl start modelfs`"
-        )
+        raise NoDaemon("no modelfs daemon is running", _START)
     if len(daemons) > 1:
         points = ", ".join(sorted(str(mount.point) for mount in daemons.values()))
         raise BadInput(f"there are several mounts: {points}", "set MODELFS_MOUNT to one of them")
-    return Client(*daemons.values())
+    return Client(daemons.popitem()[1])
+
+
+def at(point: Path) -> Client | None:
+    """The daemon that is mounted there now."""
+    mount = mounts.mount_holding(point)
+    return Client(mount) if mount and mount.fs_type == mounts.FS_TYPE else None
+
+
+def _is_repeatable(request: messages.Request) -> bool:
+    """A forced request would throw away what its first sending has done."""
+    return isinstance(request, messages.Repeatable) and not getattr(request, "force", False)
 
 
 def _encode(request: messages.Request) -> bytes:

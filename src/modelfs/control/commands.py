@@ -5,15 +5,22 @@ from typing import assert_never
 
 from modelfs import names
 from modelfs.control import engines, manage, messages, report
+from modelfs.control.activity import activity
+from modelfs.control.diagnose import diagnose
 from modelfs.control.explain import explain
 from modelfs.control.lookup import find
+from modelfs.control.pins import Pins
 from modelfs.control.prefetch import prefetch
 from modelfs.control.server import Client
 from modelfs.tree.root import Tree
 
 
 async def answer(
-    tree: Tree, mount: Callable[[], report.MountState], request: messages.Request, client: Client
+    tree: Tree,
+    pins: Pins,
+    mount: Callable[[], report.MountState],
+    request: messages.Request,
+    client: Client,
 ) -> object:
     tree.cache.mapped.sweep()
     of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
@@ -31,9 +38,15 @@ async def answer(
         case messages.Locate() if of_engine:
             return await engines.locate(tree, request, client)
         case messages.GetStatus():
-            return report.status(tree, mount(), client)
+            return report.status(tree, mount(), pins.report(), client)
+        case messages.GetActivity():
+            return activity(tree, report.status(tree, mount(), pins.report(), client), client)
+        case messages.Diagnose():
+            return await diagnose(tree)
+        case messages.ListRecipes():
+            return sorted(tree.engines.planner.recipes)
         case messages.ListModels():
-            return report.models(tree.cache, client)
+            return report.models(tree, client)
         case messages.Locate():
             target = await find(tree, client, request.path)
             revision = target.revision
@@ -41,9 +54,14 @@ async def answer(
         case messages.Explain():
             return await explain(tree, request, client)
         case messages.Prefetch():
-            return await (engines.prefetch if of_engine else prefetch)(tree, request, client)
+            fetched = await (engines.prefetch if of_engine else prefetch)(tree, request, client)
+            if request.pin and not request.dry_run and isinstance(fetched, messages.Fetched):
+                await pins.note_pin(fetched, client)
+            return fetched
         case messages.Unpin():
-            return await (engines.unpin if of_engine else manage.unpin)(tree, request, client)
+            unpinned = await (engines.unpin if of_engine else manage.unpin)(tree, request, client)
+            pins.note_unpin(unpinned)
+            return unpinned
         case messages.Remove():
             return await (engines.remove if of_engine else manage.remove)(tree, request, client)
         case messages.Refresh():

@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from modelfs.errors import BadInput
+
 MAX_REQUEST = 1 << 20
 
 T = TypeVar("T")
@@ -21,27 +23,43 @@ class Tagged(Struct, tag=True):
     pass
 
 
-class GetStatus(Tagged):
+class Repeatable(Tagged):
+    """A request that has the same effect, and as true an answer, when it is sent twice."""
+
+
+class GetStatus(Repeatable):
     """Answered by `Status`."""
 
 
-class ListModels(Tagged):
+class GetActivity(Repeatable):
+    """Answered by `Activity`."""
+
+
+class Diagnose(Repeatable):
+    """Answered by `list[Check]`: the cache's disk, the origin and the token."""
+
+
+class ListRecipes(Repeatable):
+    """Answered by `list[str]`."""
+
+
+class ListModels(Repeatable):
     """Answered by `list[Model]`, most recently used first."""
 
 
-class Locate(Tagged):
+class Locate(Repeatable):
     """Answered by `Location`."""
 
     path: tuple[str, ...]
 
 
-class Explain(Tagged):
+class Explain(Repeatable):
     """Answered by `Explanation`."""
 
     path: tuple[str, ...]
 
 
-class Prefetch(Tagged):
+class Prefetch(Repeatable):
     """Answered by `Fetched` once the files are checked and on disk, or by `Choice`."""
 
     path: tuple[str, ...]
@@ -70,7 +88,7 @@ class Refresh(Tagged):
     path: tuple[str, ...]
 
 
-class AddEngine(Tagged):
+class AddEngine(Repeatable):
     """Answered by `Engine`. Builds nothing."""
 
     recipe: str
@@ -78,18 +96,18 @@ class AddEngine(Tagged):
     options: dict[str, str]
 
 
-class BuildEngine(Tagged):
+class BuildEngine(Repeatable):
     """Answered by `Engine` once it is built."""
 
     path: tuple[str, ...]
     force: bool = False
 
 
-class ListEngines(Tagged):
+class ListEngines(Repeatable):
     """Answered by `list[Engine]`."""
 
 
-class EngineLog(Tagged):
+class EngineLog(Repeatable):
     """Answered by `Log`. To follow it, ask again from its `end` for as long as it is `active`."""
 
     path: tuple[str, ...]
@@ -105,6 +123,7 @@ class ForgetEngine(Tagged):
 Request = (
     GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh
     | AddEngine | BuildEngine | ListEngines | EngineLog | ForgetEngine
+    | GetActivity | Diagnose | ListRecipes
 )  # fmt: skip
 
 
@@ -131,6 +150,12 @@ class Transfer(Struct):
     error: str | None
 
 
+class ConfigPin(Struct):
+    target: str
+    state: str  # "waiting", "fetching", "failing", "pinned", or "unpinned" by a user
+    error: str | None  # of the last try
+
+
 class Status(Struct):
     version: str
     pid: int
@@ -148,6 +173,34 @@ class Status(Struct):
     served_reads: int  # since the daemon started
     fetched_bytes: int  # since the daemon started
     transfers: list[Transfer]
+    pins: list[ConfigPin] = []  # none for users outside the group
+
+
+class Build(Struct):
+    name: str
+    state: str  # "building" or "queued"
+    seconds: float | None  # since the builder started
+    last_line: str  # of its log
+
+
+class Holder(Struct):
+    name: str
+    process: str | None  # None for a pin
+    files: int
+    size: int
+
+
+class Idle(Struct):
+    name: str
+    size: int
+    last_used: float
+
+
+class Activity(Struct):
+    status: Status
+    builds: list[Build]
+    holders: list[Holder]
+    next_out: list[Idle]  # the first that eviction would take, in its order
 
 
 class Ref(Struct):
@@ -165,6 +218,7 @@ class Model(Struct):
     pinned: bool
     private: bool  # gated or private
     open_files: int
+    blocked: bool = False  # by `allow` or `deny`
 
 
 class Location(Struct):
@@ -194,6 +248,20 @@ class Fetched(Tagged):
     commit: str
     files: list[FetchedFile]
     pinned: bool
+    code_repos: list[str] = []  # that its `auto_map` names
+
+    def warnings(self) -> list[str]:
+        return [
+            f"the auto_map of {self.repo} takes code from {repo}, which a loader asks the Hub for "
+            "by name; to load with no network, prefetch that too, and set HF_HUB_CACHE to the "
+            "mount's hub folder"
+            for repo in self.code_repos
+        ]
+
+
+def name_of(revision: Fetched | Model) -> str:
+    """As a target. An engine has no commit."""
+    return f"{revision.repo}@{revision.commit}" if revision.commit else revision.repo
 
 
 class Option(Struct):
@@ -206,6 +274,13 @@ class Choice(Tagged):
     """The repo holds several quantisations, and nothing was fetched."""
 
     options: list[Option]
+
+    def error(self) -> BadInput:
+        """For a caller that has nobody to ask."""
+        ways = ", ".join(f"{option.include} for {option.name}" for option in self.options)
+        return BadInput(
+            f"the repo holds {len(self.options)} quantisations", f"set include to one of: {ways}"
+        )
 
 
 class Kept(Struct):

@@ -1,10 +1,11 @@
 """`prefetch` and `pin`."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import trio
 
-from modelfs import selection
+from modelfs import remote_code, selection
+from modelfs.cache.blob import Blob
 from modelfs.control import messages
 from modelfs.control.lookup import Target, find, require_trust
 from modelfs.control.server import Client
@@ -30,6 +31,7 @@ async def prefetch(
     for path, file in zip(chosen.files, files, strict=True):
         blob = cache.store.intact(file.digest)
         report.append(messages.FetchedFile(path, file.digest.size, bool(blob and blob.verified)))
+    code_repos = await _code_repos(tree, files) if request.dry_run else []
     if not request.dry_run:
         if request.force:
             await _discard(tree, files)
@@ -44,9 +46,25 @@ async def prefetch(
                 cache.entries.pin(cache.entries.by_key[revision.key], True)
             await cache.store.sync_names()
             await cache.index.flush()
+            code_repos = await _code_repos(tree, files)
     entry = cache.entries.by_key.get(revision.key)
     pinned = entry is not None and entry.pinned
-    return messages.Fetched(revision.repo, revision.commit, report, pinned)
+    return messages.Fetched(revision.repo, revision.commit, report, pinned, code_repos)
+
+
+async def _code_repos(tree: Tree, files: list[RemoteFile]) -> list[str]:
+    """As far as the configs that are cached tell."""
+
+    def read(blobs: list[Blob]) -> list[str]:
+        found: set[str] = set()
+        for blob in blobs:
+            with suppress(OSError), blob.open() as file:
+                found |= remote_code.repos(file.readall())
+        return sorted(found)
+
+    configs = (f.digest for f in files if remote_code.may_name_code(f.path, f.digest.size))
+    blobs = [blob for blob in map(tree.cache.store.blobs.get, configs) if blob and blob.verified]
+    return await trio.to_thread.run_sync(read, blobs, abandon_on_cancel=True) if blobs else []
 
 
 def _choose(target: Target, request: messages.Prefetch) -> selection.Selection:

@@ -11,6 +11,8 @@ from modelfs.control import messages
 from modelfs.control.server import Client
 from modelfs.tree.root import Tree
 
+PRIVATE = "(a private model)"
+
 _VERSION = version("modelfs")
 
 
@@ -23,17 +25,24 @@ class MountState:
     served_reads: int
 
 
-def status(tree: Tree, mount: MountState, client: Client) -> messages.Status:
+def may_see(cache: Cache, client: Client, entry: str) -> bool:
+    """Whether the client may learn the entry's name."""
+    revision = cache.catalog.revisions.get(entry)
+    return client.trusted or (revision is not None and not revision.restricted)
+
+
+def status(
+    tree: Tree, mount: MountState, pins: list[messages.ConfigPin], client: Client
+) -> messages.Status:
     cache, transfers = tree.cache, []
     for download in tree.scheduler.downloads.values():
         file, blob = download.file, download.blob
         if blob and blob.verified:
             continue
-        revision = cache.catalog.revisions.get(file.entry)
-        shown = client.trusted or (revision is not None and not revision.restricted)
+        shown = may_see(cache, client, file.entry)
         transfers.append(
             messages.Transfer(
-                path=file.path if shown else "(a private model)",
+                path=file.path if shown else PRIVATE,
                 size=file.digest.size,
                 cached=blob.present if blob else 0,
                 waiting=download.waiting.total(),
@@ -57,15 +66,17 @@ def status(tree: Tree, mount: MountState, client: Client) -> messages.Status:
         served_reads=mount.served_reads,
         fetched_bytes=tree.scheduler.filler.fetched,
         transfers=transfers,
+        pins=pins if client.trusted else [],
     )
 
 
-def models(cache: Cache, client: Client) -> list[messages.Model]:
-    found = [model(cache, r) for r in _models(cache) if client.trusted or not r.restricted]
+def models(tree: Tree, client: Client) -> list[messages.Model]:
+    shown = (r for r in _models(tree.cache) if client.trusted or not r.restricted)
+    found = [model(tree.cache, revision, tree.policy.blocks(revision)) for revision in shown]
     return sorted(found, key=lambda model: -(model.last_used or 0))
 
 
-def model(cache: Cache, revision: Revision) -> messages.Model:
+def model(cache: Cache, revision: Revision, blocked: bool = False) -> messages.Model:
     entry = cache.entries.by_key.get(revision.key)
     refs = sorted(revision.refs, key=lambda ref: ref.checked)
     newer = {ref.rev: ref.newer for ref in refs if not ref.fixed}
@@ -79,6 +90,7 @@ def model(cache: Cache, revision: Revision) -> messages.Model:
         pinned=entry is not None and entry.pinned,
         private=revision.restricted,
         open_files=len(entry.holds) if entry else 0,
+        blocked=blocked,
     )
 
 
