@@ -15,11 +15,9 @@ import trio
 from modelfs import logs, mounts, notify
 from modelfs.cache import Cache, open_cache
 from modelfs.config import SYSTEM_FILE
-from modelfs.control import commands
-from modelfs.control.reload import reload
+from modelfs.control.commands import Commands
 from modelfs.control.report import MountState
 from modelfs.control.server import Server
-from modelfs.control.telemetry import Telemetry
 from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import BadInput, as_error
 from modelfs.journal import Journal
@@ -91,11 +89,8 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             tree.files.resume()
             nursery.start_soon(scheduler.run)
             nursery.start_soon(cache.mapped.run)
-            reloading = partial(reload, tree, settings, partial(_follow_settings, tree))
-            telemetry = Telemetry(tree, state := partial(_state, point, session))
-            nursery.start_soon(telemetry.run)
-            answer = partial(commands.answer, tree, state, reloading, telemetry)
-            nursery.start_soon(Server(connection.control, tree.access).run, answer)
+            commands = Commands(tree, settings, partial(_state, point, session), nursery)
+            nursery.start_soon(Server(connection.control, tree.access).run, commands.answer)
             nursery.start_soon(_feed_watchdog)
             gc.freeze()  # what start-up made lives on, and would slow every collection
             limit = format_size(cache.budget.limit)
@@ -114,11 +109,6 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             except OSError as error:
                 log.warning("unfinished downloads were not saved: %s", as_error(error))
     log.info("unmounted %s", point)
-
-
-def _follow_settings(tree: Tree) -> None:
-    config = tree.scheduler.config
-    tree.cache.budget.limit = config.limit or tree.cache.budget.limit
 
 
 def _state(point: Path, session: Session) -> MountState:

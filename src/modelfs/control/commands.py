@@ -3,61 +3,96 @@
 from collections.abc import Callable
 from typing import assert_never
 
+import trio
+
 from modelfs import names
 from modelfs.control import engines, manage, messages, report
+from modelfs.control.activity import activity
+from modelfs.control.diagnose import diagnose
 from modelfs.control.explain import explain
 from modelfs.control.lookup import find
+from modelfs.control.pins import Pins
 from modelfs.control.prefetch import prefetch
+from modelfs.control.reload import reload
 from modelfs.control.server import Client
 from modelfs.control.telemetry import Telemetry
 from modelfs.control.usage_messages import CommandRan, GetUsage
+from modelfs.settings import Settings
 from modelfs.tree.root import Tree
 
 
-async def answer(
-    tree: Tree,
-    mount: Callable[[], report.MountState],
-    reload: Callable[[messages.Reload, Client], messages.Reloaded],
-    telemetry: Telemetry,
-    request: messages.Request,
-    client: Client,
-) -> object:
-    tree.cache.mapped.sweep()
-    of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
-    match request:
-        case messages.AddEngine():
-            return await engines.add(tree, request, client)
-        case messages.BuildEngine():
-            return await engines.build(tree, request, client)
-        case messages.ListEngines():
-            return engines.listing(tree, client)
-        case messages.EngineLog():
-            return await engines.log(tree, request, client)
-        case messages.ForgetEngine():
-            return await engines.remove(tree, request, client)
-        case messages.Locate() if of_engine:
-            return await engines.locate(tree, request, client)
-        case messages.GetStatus():
-            return report.status(tree, mount(), client)
-        case messages.ListModels():
-            return report.models(tree.cache, client)
-        case messages.Locate():
-            target = await find(tree, client, request.path)
-            revision = target.revision
-            return messages.Location(revision.repo, target.place.rev, revision.commit, target.path)
-        case messages.Explain():
-            return await explain(tree, request, client)
-        case messages.Prefetch():
-            return await (engines.prefetch if of_engine else prefetch)(tree, request, client)
-        case messages.Unpin():
-            return await (engines.unpin if of_engine else manage.unpin)(tree, request, client)
-        case messages.Remove():
-            return await (engines.remove if of_engine else manage.remove)(tree, request, client)
-        case messages.Refresh():
-            return await manage.refresh(tree, request, client)
-        case messages.Reload():
-            return reload(request, client)
-        case CommandRan() | GetUsage():
-            return telemetry.answer(request, client)
-        case _:
-            assert_never(request)
+class Commands:
+    def __init__(
+        self,
+        tree: Tree,
+        settings: Settings,
+        mount: Callable[[], report.MountState],
+        nursery: trio.Nursery,
+    ) -> None:
+        self._tree = tree
+        self._settings = settings
+        self._mount = mount
+        self._pins = Pins(settings.config, tree.cache.index)
+        self._telemetry = Telemetry(tree, mount)
+        nursery.start_soon(self._pins.run, self.answer)
+        nursery.start_soon(self._telemetry.run)
+
+    def _status(self, client: Client) -> messages.Status:
+        return report.status(self._tree, self._mount(), self._pins.report(), client)
+
+    async def answer(self, request: messages.Request, client: Client) -> object:
+        tree = self._tree
+        tree.cache.mapped.sweep()
+        of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
+        match request:
+            case messages.AddEngine():
+                return await engines.add(tree, request, client)
+            case messages.BuildEngine():
+                return await engines.build(tree, request, client)
+            case messages.ListEngines():
+                return engines.listing(tree, client)
+            case messages.EngineLog():
+                return await engines.log(tree, request, client)
+            case messages.ForgetEngine():
+                return await engines.remove(tree, request, client)
+            case messages.Locate() if of_engine:
+                return await engines.locate(tree, request, client)
+            case messages.GetStatus():
+                return self._status(client)
+            case messages.GetActivity():
+                return activity(tree, self._status(client), client)
+            case messages.Diagnose():
+                return await diagnose(tree)
+            case messages.ListRecipes():
+                return sorted(tree.engines.planner.recipes)
+            case messages.ListModels():
+                return report.models(tree, client)
+            case messages.Locate():
+                target = await find(tree, client, request.path)
+                revision = target.revision
+                return messages.Location(
+                    revision.repo, target.place.rev, revision.commit, target.path
+                )
+            case messages.Explain():
+                return await explain(tree, request, client)
+            case messages.Prefetch():
+                fetched = await (engines.prefetch if of_engine else prefetch)(tree, request, client)
+                if request.pin and not request.dry_run and isinstance(fetched, messages.Fetched):
+                    await pins.note_pin(fetched, client)
+                return fetched
+            case messages.Unpin():
+                unpinned = await (engines.unpin if of_engine else manage.unpin)(
+                    tree, request, client
+                )
+                pins.note_unpin(unpinned)
+                return unpinned
+            case messages.Remove():
+                return await (engines.remove if of_engine else manage.remove)(tree, request, client)
+            case messages.Refresh():
+                return await manage.refresh(tree, request, client)
+            case messages.Reload():
+                return reload(tree, self._settings, self._pins, request, client)
+            case CommandRan() | GetUsage():
+                return self._telemetry.answer(request, client)
+            case _:
+                assert_never(request)

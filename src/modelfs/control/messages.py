@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from modelfs.control.usage_messages import CommandRan, GetUsage
+from modelfs.errors import BadInput
 
 MAX_REQUEST = 1 << 20
 
@@ -23,27 +24,43 @@ class Tagged(Struct, tag=True):
     pass
 
 
-class GetStatus(Tagged):
+class Repeatable(Tagged):
+    """A request that has the same effect, and as true an answer, when it is sent twice."""
+
+
+class GetStatus(Repeatable):
     """Answered by `Status`."""
 
 
-class ListModels(Tagged):
+class GetActivity(Repeatable):
+    """Answered by `Activity`."""
+
+
+class Diagnose(Repeatable):
+    """Answered by `list[Check]`: the cache's disk, the origin and the token."""
+
+
+class ListRecipes(Repeatable):
+    """Answered by `list[str]`."""
+
+
+class ListModels(Repeatable):
     """Answered by `list[Model]`, most recently used first."""
 
 
-class Locate(Tagged):
+class Locate(Repeatable):
     """Answered by `Location`."""
 
     path: tuple[str, ...]
 
 
-class Explain(Tagged):
+class Explain(Repeatable):
     """Answered by `Explanation`."""
 
     path: tuple[str, ...]
 
 
-class Prefetch(Tagged):
+class Prefetch(Repeatable):
     """Answered by `Fetched` once the files are checked and on disk, or by `Choice`."""
 
     path: tuple[str, ...]
@@ -72,7 +89,7 @@ class Refresh(Tagged):
     path: tuple[str, ...]
 
 
-class Reload(Tagged):
+class Reload(Repeatable):
     """Answered by `Reloaded`."""
 
     token: str | None = None  # in place of the service's credential
@@ -83,7 +100,7 @@ class Reloaded(Struct):
     waiting: list[str]  # for a restart
 
 
-class AddEngine(Tagged):
+class AddEngine(Repeatable):
     """Answered by `Engine`. Builds nothing."""
 
     recipe: str
@@ -91,18 +108,18 @@ class AddEngine(Tagged):
     options: dict[str, str]
 
 
-class BuildEngine(Tagged):
+class BuildEngine(Repeatable):
     """Answered by `Engine` once it is built."""
 
     path: tuple[str, ...]
     force: bool = False
 
 
-class ListEngines(Tagged):
+class ListEngines(Repeatable):
     """Answered by `list[Engine]`."""
 
 
-class EngineLog(Tagged):
+class EngineLog(Repeatable):
     """Answered by `Log`. To follow it, ask again from its `end` for as long as it is `active`."""
 
     path: tuple[str, ...]
@@ -119,6 +136,7 @@ Request = (
     GetStatus | ListModels | Locate | Explain | Prefetch | Unpin | Remove | Refresh | Reload
     | AddEngine | BuildEngine | ListEngines | EngineLog | ForgetEngine
     | CommandRan | GetUsage
+    | GetActivity | Diagnose | ListRecipes
 )  # fmt: skip
 
 
@@ -145,6 +163,12 @@ class Transfer(Struct):
     error: str | None
 
 
+class ConfigPin(Struct):
+    target: str
+    state: str  # "waiting", "fetching", "failing", "pinned", or "unpinned" by a user
+    error: str | None  # of the last try
+
+
 class Status(Struct):
     version: str
     pid: int
@@ -162,6 +186,34 @@ class Status(Struct):
     served_reads: int  # since the daemon started
     fetched_bytes: int  # since the daemon started
     transfers: list[Transfer]
+    pins: list[ConfigPin] = []  # none for users outside the group
+
+
+class Build(Struct):
+    name: str
+    state: str  # "building" or "queued"
+    seconds: float | None  # since the builder started
+    last_line: str  # of its log
+
+
+class Holder(Struct):
+    name: str
+    process: str | None  # None for a pin
+    files: int
+    size: int
+
+
+class Idle(Struct):
+    name: str
+    size: int
+    last_used: float
+
+
+class Activity(Struct):
+    status: Status
+    builds: list[Build]
+    holders: list[Holder]
+    next_out: list[Idle]  # the first that eviction would take, in its order
 
 
 class Ref(Struct):
@@ -179,6 +231,7 @@ class Model(Struct):
     pinned: bool
     private: bool  # gated or private
     open_files: int
+    blocked: bool = False  # by `allow` or `deny`
 
 
 class Location(Struct):
@@ -208,6 +261,20 @@ class Fetched(Tagged):
     commit: str
     files: list[FetchedFile]
     pinned: bool
+    code_repos: list[str] = []  # that its `auto_map` names
+
+    def warnings(self) -> list[str]:
+        return [
+            f"the auto_map of {self.repo} takes code from {repo}, which a loader asks the Hub for "
+            "by name; to load with no network, prefetch that too, and set HF_HUB_CACHE to the "
+            "mount's hub folder"
+            for repo in self.code_repos
+        ]
+
+
+def name_of(revision: Fetched | Model) -> str:
+    """As a target. An engine has no commit."""
+    return f"{revision.repo}@{revision.commit}" if revision.commit else revision.repo
 
 
 class Option(Struct):
@@ -220,6 +287,13 @@ class Choice(Tagged):
     """The repo holds several quantisations, and nothing was fetched."""
 
     options: list[Option]
+
+    def error(self) -> BadInput:
+        """For a caller that has nobody to ask."""
+        ways = ", ".join(f"{option.include} for {option.name}" for option in self.options)
+        return BadInput(
+            f"the repo holds {len(self.options)} quantisations", f"set include to one of: {ways}"
+        )
 
 
 class Kept(Struct):

@@ -1,10 +1,10 @@
 """`reload`."""
 
 import logging
-from collections.abc import Callable
 
 from modelfs.control import messages
 from modelfs.control.lookup import require_trust
+from modelfs.control.pins import Pins
 from modelfs.control.server import Client
 from modelfs.errors import BadInput, Denied
 from modelfs.origins.hub_gate import clean_token
@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 def reload(
     tree: Tree,
     settings: Settings,
-    follow: Callable[[], None],
+    pins: Pins,
     request: messages.Reload,
     client: Client,
 ) -> messages.Reloaded:
-    """All or nothing. `follow` brings the daemon's parts in line with the settings."""
+    """All or nothing."""
     require_trust(tree, client, "reload the settings")
     try:
         token = None if request.token is None else clean_token(request.token)
@@ -31,7 +31,8 @@ def reload(
         raise BadInput(f"{error.cause} (the earlier settings stay)", error.remedy) from None
     if token is not None and tree.hub.gate.replace_credential(token):
         applied.append("token")
-    follow()
+    tree.cache.budget.resize(settings.config.limit, settings.config.min_free)
+    pins.reload()
     tree.resolver.forget_misses()
     tree.engine_tree.forget_links()
     log.info("reloaded; changed: %s", ", ".join(applied) or "nothing")

@@ -11,6 +11,7 @@ COMMANDS = frozenset(
     {
         *("prefetch", "pin", "unpin", "rm", "refresh", "why", "ls", "status", "path"),
         *("top", "usage", "doctor", "verify", "install", "import", "cluster"),
+        *("reload", "completion"),
         *("engine", "engine add", "engine build", "engine ls", "engine log", "engine forget"),
     }
 )
