@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .cold import measure_cold
+from .commands import measure_commands
 from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
 from .engines import measure_engines
 from .eviction import measure_eviction
@@ -23,7 +24,7 @@ from .waiters import measure_waiters
 from .warm import measure_warm
 from .workers import BenchmarkError, start_readers
 
-SECTIONS = ("cold", "warm", "header", "engines", "waiters", "telemetry", "eviction")
+SECTIONS = ("cold", "warm", "header", "engines", "waiters", "telemetry", "eviction", "commands")
 SHAPES = ((1024, 4), (334, 1), (640, 40))
 
 
@@ -42,7 +43,7 @@ def main() -> int:
 
 def _run(options: argparse.Namespace) -> list[Target]:
     names = _available(options.contenders, options.rclone)
-    sections = set(options.sections) - {"eviction"}
+    sections = set(options.sections) - {"eviction", "commands"}
     targets = []
     with (
         tempfile.TemporaryDirectory(prefix="modelfs-bench-", dir=options.dir) as folder,
@@ -63,6 +64,8 @@ def _run(options: argparse.Namespace) -> list[Target]:
             shutil.rmtree(model.folder)
     if "eviction" in options.sections:
         targets += measure_eviction(options.seeds)
+    if "commands" in options.sections:
+        targets += measure_commands(options.dir, options.models, options.warm_repeats)
     return targets
 
 
@@ -161,6 +164,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"repeat a peer's case even once it has taken {PEER_SECONDS} s",
     )
     add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
+    add("--models", type=_positive, default=1000, help="cached, for commands (default: 1000)")
     add("--seeds", type=_positive, default=5, help="traces for eviction (default: 5)")
     add("--rclone", type=_program, default=shutil.which("rclone"), help="default: from PATH")
     add("--dir", default="/var/tmp", help="scratch space on a real disk (default: /var/tmp)")

@@ -1,12 +1,15 @@
 """The daemon's settings. Flags beat the environment, which beats the file."""
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelfs import repo_lists
 from modelfs.errors import BadInput
 from modelfs.recipes import Recipe, from_tables
 from modelfs.recipes.values import at, hint, switch, whole_number, within
@@ -42,6 +45,9 @@ class Config:
     max_engines: int = 0  # 0: no cap
     build_backoff: float = 60
     metrics: Address | None = None
+    allow: tuple[str, ...] = ()  # none: every repo
+    deny: tuple[str, ...] = ()
+    pins: tuple[repo_lists.Pin, ...] = ()
     recipes: Mapping[str, Recipe] = field(default_factory=lambda: from_tables({}))
     stores: Mapping[str, StoreSettings] = field(default_factory=dict)
     shared: SharedSettings | None = None
@@ -107,7 +113,7 @@ def parse(file: Path | None, text: str, flags: Mapping[str, str | None]) -> Conf
             values["recipes"] = from_tables(settings.pop("recipes", {}))
             values["shared"] = shared_from(settings.pop("shared", None), values["stores"])
         given += [(f"{file}: {key}", key, value) for key, value in settings.items()]
-    for key in _PARSERS:
+    for key in (*_PARSERS, *repo_lists.PARSERS):
         if value := os.environ.get(variable := f"MODELFS_{key.upper()}"):
             given.append((variable, key, value))
         if (value := flags.get(key)) is not None:
@@ -120,10 +126,11 @@ def parse(file: Path | None, text: str, flags: Mapping[str, str | None]) -> Conf
 
 
 def _parse(key: str, raw: object) -> object:
+    if key in repo_lists.PARSERS:
+        return repo_lists.PARSERS[key](raw)
     if key not in _PARSERS:
-        raise BadInput(
-            "no such setting", hint(key, [*_PARSERS, "recipes", "stores", "shared"], "settings")
-        )
+        known = [*_PARSERS, *repo_lists.PARSERS, "recipes", "stores", "shared"]
+        raise BadInput("no such setting", hint(key, known, "settings"))
     if not isinstance(raw, str | int | float):
         raise BadInput(f"expected one value, not a {type(raw).__name__}")
     return _PARSERS[key](str(raw).strip())
@@ -148,7 +155,18 @@ def _tables(file: Path, text: str) -> dict[str, Any]:
     try:
         settings = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{file}: {error}", 'sizes and durations need quotes: "500GB"') from None
+        raise BadInput(f"{file}: {error}", _syntax_hint(text, str(error))) from None
     if isinstance(folder := settings.get("cache_dir"), str) and folder.strip():
         settings["cache_dir"] = str(file.parent / os.path.expanduser(folder.strip()))
     return settings
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    """Never quotes the line, which may hold a secret."""
+    place = re.search(r"line (\d+), column (\d+)", error)
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+    if not rest[:1].isascii():
+        return f"that is a {unicodedata.name(rest[0], 'foreign character').lower()}; type it again"
+    if rest.startswith("```"):
+        return "remove the Markdown fence"
+    return 'names, sizes and durations need quotes: "500GB"'

@@ -1,7 +1,6 @@
 """Every failure that a user can meet: its errno, its exit code and its words."""
 
 import errno as codes
-import logging
 from typing import ClassVar
 
 
@@ -41,6 +40,10 @@ class NoSuchRevision(NotFound):
 class Denied(ModelfsError):
     errno = codes.EACCES
     exit_code = 4
+
+
+class Blocked(Denied):
+    """The config's `allow` or `deny` list keeps the repo off this host."""
 
 
 class NoSpace(ModelfsError):
@@ -86,6 +89,8 @@ def by_name(name: str) -> type[ModelfsError]:
 
 def printable(text: str) -> str:
     """Text from a user or an origin, made safe for one line of a log or a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -97,5 +102,7 @@ def as_error(exception: Exception) -> ModelfsError:
         return NoSpace("the cache's disk is full", "free some space on it")
     if isinstance(exception, OSError) and exception.strerror:
         return ModelfsError(f"cannot use the cache: {exception.strerror}", "check its disk")
+    import logging  # commands start sooner without it
+
     logging.getLogger(__name__).error("internal error", exc_info=exception)
     return ModelfsError(f"internal error ({type(exception).__name__})", "see the daemon's log")

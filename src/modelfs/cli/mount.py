@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from modelfs.errors import BadInput, ModelfsError
+from modelfs.errors import BadInput
 
 
 @click.command()
@@ -38,11 +38,9 @@ def mount(
     except ImportError as error:
         if "fuse3" not in f"{error.name} {error}":
             raise
-        raise ModelfsError(
-            f"mounting needs pyfuse3, which cannot be loaded ({error})",
-            "run `apt install fuse3 libfuse3-dev pkg-config gcc python3-dev`, "
-            "then `pip install pyfuse3`",
-        ) from None
+        from modelfs.checks.host import no_pyfuse3
+
+        raise no_pyfuse3(error) from None
     from modelfs.settings import Settings
 
     daemon.run(

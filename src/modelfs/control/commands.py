@@ -78,13 +78,13 @@ class Commands:
             case messages.Prefetch():
                 fetched = await (engines.prefetch if of_engine else prefetch)(tree, request, client)
                 if request.pin and not request.dry_run and isinstance(fetched, messages.Fetched):
-                    await pins.note_pin(fetched, client)
+                    await self._pins.note_pin(fetched, client)
                 return fetched
             case messages.Unpin():
                 unpinned = await (engines.unpin if of_engine else manage.unpin)(
                     tree, request, client
                 )
-                pins.note_unpin(unpinned)
+                self._pins.note_unpin(unpinned)
                 return unpinned
             case messages.Remove():
                 return await (engines.remove if of_engine else manage.remove)(tree, request, client)

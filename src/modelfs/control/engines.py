@@ -16,7 +16,9 @@ from modelfs.tree.root import Tree
 from modelfs.units import format_size
 
 
-async def _find(tree: Tree, client: Client, path: TreePath) -> tuple[Engine, TreePath]:
+async def _find(
+    tree: Tree, client: Client, path: TreePath, *, to_remove: bool = False
+) -> tuple[Engine, TreePath]:
     """The engine, and the components below its folder. Builds nothing."""
     if path[:1] != (names.ENGINES,) or not path[1:]:
         raise BadInput("this is not an engine", "give its hash or its path")
@@ -31,6 +33,8 @@ async def _find(tree: Tree, client: Client, path: TreePath) -> tuple[Engine, Tre
         else:
             raise BadInput("this folder is not an engine", "go on to RECIPE/OWNER/NAME/REVISION")
     tree.require(client.trusted or not engine.state.restricted)
+    if not to_remove:
+        tree.policy.require_engine(engine)
     return engine, rest
 
 
@@ -139,7 +143,7 @@ async def log(tree: Tree, request: messages.EngineLog, client: Client) -> messag
 
 async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
     require_trust(tree, client, "unpin engines")
-    engine, _ = await _find(tree, client, request.path)
+    engine, _ = await _find(tree, client, request.path, to_remove=True)
     if not (entry := tree.engines.registry.entry(engine)) or not entry.pinned:
         return []
     size, held = tree.cache.entries.cached(entry), len(entry.holds)
@@ -153,7 +157,7 @@ async def remove(
     tree: Tree, request: messages.Remove | messages.ForgetEngine, client: Client
 ) -> messages.Removed:
     require_trust(tree, client, "remove engines")
-    engine, _ = await _find(tree, client, request.path)
+    engine, _ = await _find(tree, client, request.path, to_remove=True)
     await tree.engines.hand_over(engine)
     registry, forget = tree.engines.registry, isinstance(request, messages.ForgetEngine)
     entry, before = registry.entry(engine), tree.cache.store.used

@@ -11,6 +11,7 @@ from modelfs.errors import NotFound
 from modelfs.tree.root import Tree
 
 PINNED = "pinned; run modelfs unpin first"
+CONFIG_PID = -1  # of the holds that the config's pins take
 
 
 async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
@@ -81,11 +82,13 @@ def _release(tree: Tree, entry: Entry, target: Target) -> list[Hold]:
 
 
 def kept_open(holds: list[Hold]) -> list[messages.Kept]:
-    holders = sorted({(hold.path, _process(hold.pid)) for hold in holds})
+    holders = sorted({(hold.path, process_name(hold.pid)) for hold in holds})
     return [messages.Kept(path, f"open in {who}") for path, who in holders]
 
 
-def _process(thread: int) -> str:
+def process_name(thread: int) -> str:
+    if thread == CONFIG_PID:
+        return "a pin in the config"
     if thread == os.getpid():
         return "a build"
     if not (status := processes.status(thread)):

@@ -170,6 +170,7 @@ class Engines:
         log.info("building %s: %s of %s", engine.path, spec.recipe, spec.repo)
         engine.activity, state.running = "building", True
         self._starts.put(spec.hash, self._deaths.pop(spec.hash, 0) + 1)
+        engine.started = time.monotonic()
         engine.log.clear()
         self._obstacles.drop(spec.hash)
         self._record(engine)

@@ -32,6 +32,7 @@ class Engine:
     activity: str | None = None  # "queued" or "building"
     log: bytearray = field(default_factory=bytearray)  # the end of it, while it is building
     log_end: int = 0
+    started: float = 0  # its last build, by the monotonic clock
 
     @property
     def path(self) -> str:

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 
 from modelfs import names
-from modelfs.access import Access
 from modelfs.cache.catalog import Revision
 from modelfs.config import Config
 from modelfs.engines.manager import Engines
@@ -44,14 +43,12 @@ class EngineTree:
         engines: Engines,
         resolver: Resolver,
         branches: Branches,
-        access: Access,
         config: Config,
     ) -> None:
         self._engines = engines
         self._registry = engines.registry
         self._resolver = resolver
         self._branches = branches
-        self._access = access
         self._config = config
         self._links = Recent[TreePath, Link]()
 
@@ -86,8 +83,6 @@ class EngineTree:
         return self.peek(path)
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:
-        if path[1] != BY_NAME:
-            self._access.require_reader(trusted or not self.named(path[1]).state.restricted)
         return self.peek(path) or Place(path, await self._engines.ensure(self.named(path[1])))
 
     async def model(self, path: TreePath) -> Revision:

@@ -18,6 +18,7 @@ from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
 from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
+from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
 
 _SHARDS_AHEAD = 4  # for each one opened
@@ -25,7 +26,8 @@ _ONE_LOAD = 30  # seconds between two opens
 
 
 class Files:
-    def __init__(self, hub: Hub, resolver: Resolver, scheduler: Scheduler) -> None:
+    def __init__(self, hub: Hub, resolver: Resolver, policy: Policy, scheduler: Scheduler) -> None:
+        self._policy = policy
         self._hub = hub
         self._resolver = resolver
         self._scheduler = scheduler
@@ -41,6 +43,7 @@ class Files:
 
     def hold(self, revision: Revision, files: list[RemoteFile], pid: int) -> list[Reader]:
         """Readers for all of the files, or NoSpace."""
+        self._policy.require(revision)
         for file in files:
             self._cache.store.intact(file.digest)
         entry = self._cache.entries.by_key.get(revision.key) if revision.engine else None

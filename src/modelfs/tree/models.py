@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from modelfs import names
 from modelfs.cache.catalog import Catalog
-from modelfs.errors import Denied, ModelfsError, NoSuchRevision, NotFound
+from modelfs.errors import Blocked, Denied, ModelfsError, NoSuchRevision, NotFound
 from modelfs.tree.branches import Branches
 from modelfs.tree.place import FOREVER, LEASE, Page, Place, TreePath
 from modelfs.tree.resolver import Resolver
@@ -68,6 +68,8 @@ class Models:
                     await self._resolver.find_repo(found.name)
                 else:
                     await self._resolver.resolve(found.name, found.rev)
+            except Blocked:
+                raise
             except (NotFound, Denied) as error:
                 missed[found] = error
         return found

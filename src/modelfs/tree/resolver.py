@@ -10,6 +10,7 @@ from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision
 from modelfs.flights import Flights
 from modelfs.origins.hub import Head, Hub
 from modelfs.recent import Recent
+from modelfs.tree.policy import Policy
 
 _REMEMBER_MISS = 60  # seconds
 _REMEMBER_FAULT = 3  # so that one failed load does not wait out an outage once for every stat
@@ -17,7 +18,8 @@ _REMEMBER_HEAD = 3  # from finding that a repo exists to entering its default br
 
 
 class Resolver:
-    def __init__(self, hub: Hub, catalog: Catalog, nursery: trio.Nursery) -> None:
+    def __init__(self, hub: Hub, catalog: Catalog, policy: Policy, nursery: trio.Nursery) -> None:
+        self._policy = policy
         self._hub = hub
         self._catalog = catalog
         self._heads = Flights[Head](nursery)
@@ -96,12 +98,14 @@ class Resolver:
 
     async def _head(self, name: str, rev: str) -> Head:
         self._notice_new_token()
+        self._policy.require_name(name)
         try:
             head = await self._hub.head(name, rev)
         except ModelfsError as error:
             self._note_miss(name, rev, error)
             raise
         self._catalog.restrict(head.repo, head.commit, head.restricted)
+        self._policy.require_head(name, head)
         return head
 
     async def _list(self, key: str, head: Head) -> Revision:

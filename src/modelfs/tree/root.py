@@ -21,6 +21,7 @@ from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
 from modelfs.tree.models import Models
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
+from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
 
 
@@ -45,12 +46,15 @@ class Tree:
         self.cache = cache = scheduler.cache
         self.access = Access(scheduler.config.group)
         self.failures = Failures()
-        self.resolver = resolver = Resolver(hub, cache.catalog, nursery)
+        self.policy = policy = Policy(
+            scheduler.config, cache.catalog, lambda key: self.engines.registry.engines.get(key)
+        )
+        self.resolver = resolver = Resolver(hub, cache.catalog, policy, nursery)
         self.branches = Branches(resolver, cache, scheduler.config, nursery)
-        self.files = Files(hub, resolver, scheduler)
+        self.files = Files(hub, resolver, policy, scheduler)
         config = scheduler.config
         self.engines = Engines(cache, config, self.files, toolbox, nursery)
-        self.engine_tree = EngineTree(self.engines, resolver, self.branches, self.access, config)
+        self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
             names.MODELS: Models(cache.catalog, resolver, self.branches),
@@ -65,9 +69,17 @@ class Tree:
         return view.peek(path) if view and path[1:] else Place(path, lease=FOREVER)
 
     async def lookup(self, path: TreePath) -> Place | None:
-        return await self._view(path).lookup(path) if path[1:] else self.peek(path)
+        if (place := self.peek(path)) and place.revision:  # before the origin is asked
+            self.policy.require(place.revision)
+        if path[1:] and (place := await self._view(path).lookup(path)) and place.revision:
+            self.policy.require(place.revision)  # it may have told of a new name
+        return place
 
     async def settle(self, path: TreePath, trusted: bool = True) -> Place:
+        if path[0] == names.ENGINES:
+            engine = self.engine_tree.named(path[1])
+            self.require(trusted or not engine.state.restricted)
+            self.policy.require_engine(engine)
         return await self._view(path).settle(path, trusted)
 
     async def children(self, path: TreePath, trusted: bool, cursor: object) -> Page:
@@ -79,12 +91,14 @@ class Tree:
         """The engine that a link under by-name leads to."""
         model = await self.engine_tree.model(path)
         self.require(trusted or not model.restricted)
+        self.policy.require(model)
         engine = await self.engine_tree.follow(path, model)
         self.require(trusted or not engine.state.restricted)
         return engine
 
     async def open(self, revision: Revision, item: int, pid: int) -> Reader | None:
         """None if the file is of an engine that has since been built again, with other bytes."""
+        self.policy.require(revision)
         file = self.listing(revision).items[item]
         if not revision.engine:
             return await self.files.open(revision, file.path, pid)
