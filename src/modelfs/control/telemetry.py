@@ -72,7 +72,7 @@ class Telemetry:
 
     @hooks.harmless
     def _measure(self) -> None:
-        status = report.status(self._tree, self._mount(), Client(0, trusted=False))
+        status = report.status(self._tree, self._mount(), [], Client(0, trusted=False))
         for metric, value in (
             (metrics.FETCHED_BYTES, status.fetched_bytes),
             (metrics.SERVED_READS, status.served_reads),
