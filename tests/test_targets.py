@@ -71,8 +71,12 @@ def test_names(text, path, monkeypatch):
         ("hf.co/o/n-GGUF:Q4_K_M", r"--include '\*Q4_K_M\*'"),
         ("https://huggingface.co/datasets/o/n", "datasets are not supported"),
         ("hf://spaces/o/n", "spaces are not supported"),
-        ("s3://bucket/key", "s3:// targets are not supported"),
-        ("ais://bucket/key", "ais:// targets are not supported"),
+        ("gs://bucket/key", "gs:// targets are not supported"),
+        ("s3://", "names no bucket"),
+        ("ais:///key", "names no bucket"),
+        ("s3://bucket/a//b", "has no path"),
+        ("s3://bucket/../other/key", "has no path"),
+        ("stores/nfs/bucket/./key", "has no path"),
         ("engines/0123456789ab/../x", "not a file's path"),
         ("o/n\udcff", "not valid text"),
     ],
@@ -95,6 +99,21 @@ def test_refusals(text, words):
     ],
 )
 def test_engines_are_told_from_repos(text, path):
+    assert targets.parse(text).path == tuple(path.split("/"))
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ("s3://bucket", "stores/s3/bucket"),
+        (" S3://bucket/run 1/\n", "stores/s3/bucket/run 1"),
+        ("ais://bucket/a+b%20c@d?e#é", "stores/ais/bucket/a+b%20c@d?e#é"),
+        ("stores/nfs/bucket/key", "stores/nfs/bucket/key"),
+        ("stores/name", "models/stores/name"),
+        ("stores/name@refs/pr/4", "models/stores/name@refs%2Fpr%2F4"),
+    ],
+)
+def test_objects_need_no_config_and_keys_are_literal(text, path):
     assert targets.parse(text).path == tuple(path.split("/"))
 
 

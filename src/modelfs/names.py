@@ -5,6 +5,7 @@ from urllib.parse import unquote
 
 ENGINES = "engines"
 MODELS = "models"
+STORES = "stores"
 DEFAULT_REV = "main"
 
 _ID_PART = re.compile(r"(?![-.])(?!.*(--|\.\.))[\w.-]{1,96}(?<![-.])(?<!\.git)", re.ASCII)

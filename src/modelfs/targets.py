@@ -1,4 +1,4 @@
-"""What a command's TARGET means: a repo id, a pasted URL, an engine's hash or a path in a mount."""
+"""What a command's TARGET means: a repo id, a URL, an engine's hash or a path in a mount."""
 
 import os
 import re
@@ -12,7 +12,9 @@ from modelfs.errors import BadInput
 
 SHORT_HASH = 12
 
-_FORMS = "write owner/name[@rev], a Hub URL, an engine's hash or a path in the mount"
+_FORMS = (
+    "write owner/name[@rev], a Hub URL, s3://…, ais://…, an engine's hash or a path in the mount"
+)
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _HUB_HOST = re.compile(r"(www\.)?(huggingface|hf)\.co/|[\w.-]+:\d+/", re.IGNORECASE)
 _OTHER_HOST = re.compile(r"[\w.-]+\.[a-z]{2,}/[^/@]+/[^/]", re.IGNORECASE)
@@ -20,6 +22,8 @@ _ENGINE_HASH = re.compile(rf"[0-9a-fA-F]{{{SHORT_HASH},64}}")
 _NOT_MODELS = ("datasets", "spaces", "collections", "papers", "buckets")
 _PAGES_OF_A_REV = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits")
 _PAGES = (*_PAGES_OF_A_REV, "discussions")
+_STORE_SCHEMES = ("s3", "ais")  # each is also the name of its store
+_PATH = re.compile(r"/|(\.\.?|~)(/|$)")
 _MAX_LINKS = 40
 
 
@@ -33,20 +37,28 @@ def parse(text: str) -> Target:
     if "\0" in text or re.search(r"[\ud800-\udfff]", text):
         raise BadInput("the target is not valid text", _FORMS)
     text = text.strip()
-    if not re.match(r"/|(\.\.?|~)(/|$)", text):
+    if not _PATH.match(text):
         return Target(parse_name(text, os.environ.get("HF_ENDPOINT", "")))
     if not (target := in_mount(os.path.expanduser(text))):
         raise BadInput(f"{text} is not in a modelfs mount", _FORMS)
     return target
 
 
+def is_local(text: str) -> bool:
+    """Whether this is a path that leads into no modelfs mount."""
+    text = text.strip()
+    return bool(_PATH.match(text)) and "\0" not in text and not in_mount(os.path.expanduser(text))
+
+
 def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
-    """The path below the mount for a repo id, a URL or an engine."""
+    """The path below the mount for a repo id, a URL, an engine or an object."""
     scheme = match[1].lower() if (match := _SCHEME.match(text)) else None
     rest = _SCHEME.sub("", text, count=1) if scheme else text
     base = _SCHEME.sub("", endpoint.strip()).rstrip("/")
     if scheme == "hf":
         return _from_hf_uri(rest)
+    if scheme in _STORE_SCHEMES:
+        return _in_store(scheme, rest)
     if scheme not in (None, "http", "https"):
         raise BadInput(f"{scheme}:// targets are not supported", _FORMS)
     if base and rest.startswith(f"{base}/"):
@@ -58,6 +70,8 @@ def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
             return (names.ENGINES, hash_.lower())
         case [names.ENGINES, top, *below] if top == "by-name" or _ENGINE_HASH.fullmatch(top):
             return (names.ENGINES, top.lower(), *_file(below))
+        case [names.STORES, store, _, *_] if "@" not in store:
+            return _in_store(store, text.lstrip("/").split("/", 2)[2])
     return _from_id(text)
 
 
@@ -90,6 +104,16 @@ def _modelfs_holding(path: Path) -> mounts.MountInfo | None:
 
 def _components(text: str) -> list[str]:
     return [part for part in text.split("/") if part]
+
+
+def _in_store(store: str, text: str) -> tuple[str, ...]:
+    """A key is taken as it is written, as the stores' own tools take it."""
+    parts = text.removesuffix("/").split("/")
+    if not parts[0]:
+        raise BadInput("this names no bucket", "write s3://BUCKET/KEY or ais://BUCKET/KEY")
+    if any(part in ("", ".", "..") for part in parts):
+        raise BadInput(f"{text!r} has no path, since a name in it is empty, '.' or '..'")
+    return (names.STORES, store, *parts)
 
 
 def _from_id(text: str) -> tuple[str, ...]:

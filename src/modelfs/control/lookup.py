@@ -9,6 +9,7 @@ from modelfs.errors import BadInput, NotFound
 from modelfs.listing import Item
 from modelfs.tree.place import Place, TreePath
 from modelfs.tree.root import Tree
+from modelfs.tree.store_names import StoreNames
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,24 @@ def require_model(place: Place) -> None:
         )
 
 
+def open_store(tree: Tree, client: Client, path: TreePath) -> StoreNames:
+    if not path[1:]:
+        raise BadInput("this names no store", "write s3://BUCKET/KEY or its path in the mount")
+    store = tree.objects.store(path[1])
+    tree.require(client.trusted or not store.settings.private)
+    return store
+
+
 async def find(tree: Tree, client: Client, path: TreePath, *, local: bool = False) -> Target:
     """A path that names no revision means the default branch."""
     if path[:1] == (names.ENGINES,):
         raise BadInput("this takes a model, not an engine")
+    if path[:1] == (names.STORES,):
+        if local:
+            raise BadInput("this takes a model of the Hub, not an object of a store")
+        open_store(tree, client, path)
+        snapshot = await tree.objects.snapshot(path)
+        return Target(Place(path), snapshot, "", tree.listing(snapshot).files, is_file=False)
     found = await tree.walk(path, local=local)
     require_model(found.place)
     if not found.place.revision:

@@ -1,13 +1,14 @@
 """Opens the files of a revision."""
 
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 
 import trio
 
 from modelfs import selection
-from modelfs.cache.catalog import Revision
+from modelfs.cache.catalog import Revision, object_path
 from modelfs.digest import Digest
 from modelfs.errors import Denied
 from modelfs.listing import Item
@@ -18,6 +19,7 @@ from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
 from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
+from modelfs.tree.objects import Objects
 from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
 
@@ -26,7 +28,10 @@ _ONE_LOAD = 30  # seconds between two opens
 
 
 class Files:
-    def __init__(self, hub: Hub, resolver: Resolver, policy: Policy, scheduler: Scheduler) -> None:
+    def __init__(
+        self, hub: Hub, resolver: Resolver, policy: Policy, objects: Objects, scheduler: Scheduler
+    ) -> None:
+        self._objects = objects
         self._policy = policy
         self._hub = hub
         self._resolver = resolver
@@ -48,11 +53,23 @@ class Files:
             self._cache.store.intact(file.digest)
         entry = self._cache.entries.by_key.get(revision.key) if revision.engine else None
         self._cache.budget.admit(entry.files if entry else (file.digest for file in files))
-        self._cache.catalog.keep(revision)
+        self._keep(revision)
         return [
             Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
             for file in files
         ]
+
+    async def hold_objects(
+        self, revisions: list[Revision], pid: int, holding: ExitStack
+    ) -> list[Reader]:
+        """Readers for all of them until `holding` closes, or NoSpace."""
+        readers = []
+        for revision in revisions:
+            [reader] = self.hold(revision, [self._objects.remote(revision)], pid)
+            holding.callback(reader.close)
+            readers.append(reader)
+            await trio.lowlevel.checkpoint()
+        return readers
 
     def open_cached(self, revision: Revision, item: int, pid: int) -> Reader | None:
         """A reader if the file is complete. It touches nothing of trio's."""
@@ -65,6 +82,7 @@ class Files:
         [reader] = self.hold(revision, [file], pid)
         if not blob.discarded:
             hooks.opened(file.entry, file.digest, pid, blob)
+            self._objects.opened(revision)
             return reader
         reader.close()
         return None
@@ -73,7 +91,8 @@ class Files:
         """A reader for a file that has stayed open over a restart, and so has its room."""
         if not (file := self._remote(revision, self._cache.catalog.listing(revision).items[item])):
             return None
-        self._cache.catalog.keep(revision)
+        self._keep(revision)
+        self._objects.opened(revision)
         return Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
 
     def resume(self) -> None:
@@ -94,6 +113,7 @@ class Files:
             self._anticipate_shards(revision, file)
             with hooks.waiting("open"):
                 await reader.open()
+            self._objects.opened(revision)
         except BaseException:
             reader.close()
             raise
@@ -106,21 +126,30 @@ class Files:
         return None if item is None else self.open_cached(revision, item, pid)
 
     async def revision(self, repo: str, commit: str) -> Revision:
+        if path := object_path(repo):
+            return await self._objects.snapshot(tuple(filter(None, path)))
         return await self._resolver.resolve(repo, commit)
 
     async def digests(self, revision: Revision, paths: list[str]) -> dict[str, Digest]:
+        if revision.object_path:
+            digests = {it.path: it.digest for it in self._cache.catalog.listing(revision).files}
+            return {path: digest for path in paths if (digest := digests[path])}
         return {path: (await self.remote(revision, path)).digest for path in paths}
 
     async def fetch(
-        self, repo: str, commit: str, paths: list[str], holding: ExitStack
+        self, repo: str, commit: str, inputs: Mapping[str, str], holding: ExitStack
     ) -> dict[str, Digest]:
-        revision = await self.revision(repo, commit)
-        files = [await self.remote(revision, path) for path in paths]
-        readers = self.hold(revision, files, os.getpid())
-        for reader in readers:
-            holding.callback(reader.close)
+        if source := object_path(repo):
+            objects = await self._objects.inputs(source[:-1], inputs)
+            readers = await self.hold_objects(objects, os.getpid(), holding)
+        else:
+            revision = await self.revision(repo, commit)
+            files = [await self.remote(revision, path) for path in inputs]
+            readers = self.hold(revision, files, os.getpid())
+            for reader in readers:
+                holding.callback(reader.close)
         await fetch_all(readers, Need.WHOLE)
-        return {path: file.digest for path, file in zip(paths, files, strict=True)}
+        return {path: reader.file.digest for path, reader in zip(inputs, readers, strict=True)}
 
     async def probe(self, file: RemoteFile) -> None:
         """Ask the origin whether it would serve the file now."""
@@ -128,11 +157,17 @@ class Files:
             partial(file.source().locate, afresh=True), abandon_on_cancel=True
         )
 
+    def _keep(self, revision: Revision) -> None:
+        self._cache.catalog.keep(revision)
+        self._objects.kept(revision)
+
     def _anticipate_shards(self, revision: Revision, file: RemoteFile) -> None:
         """Loaders open every shard, one after another, before they read any. So once a second
         file of a set is opened, its index included, start on the next few headers."""
-        opened = self._opened.get(revision.key) or set()
-        self._opened.put(revision.key, opened, _ONE_LOAD)
+        if revision.object_path and not selection.format_of(file.path.removesuffix(".index.json")):
+            return  # a dataset's folder may have millions of files
+        opened = self._opened.get(revision.path()) or set()
+        self._opened.put(revision.path(), opened, _ONE_LOAD)
         path = file.path.removeprefix(f"{revision.path()}/")
         if path in opened:
             return
@@ -147,10 +182,14 @@ class Files:
         return self._remotes(revision, self._sibling_paths(revision, file)[:MAX_BACKGROUND])
 
     def _sibling_paths(self, revision: Revision, file: RemoteFile) -> list[str]:
+        if revision.object_path:
+            return self._objects.siblings(revision)
         paths = (item.path for item in self._cache.catalog.listing(revision).files)
         return selection.siblings(file.path.removeprefix(f"{revision.path()}/"), paths)
 
     def _remotes(self, revision: Revision, paths: list[str]) -> list[RemoteFile]:
+        if revision.object_path:
+            return list(self._objects.beside(revision, paths))
         items = (self._item(revision, path) for path in paths)
         return [remote for item in items if (remote := self._remote(revision, item))]
 
@@ -162,6 +201,8 @@ class Files:
     def _remote(self, revision: Revision, item: Item) -> RemoteFile | None:
         if item.digest is None:
             return None
+        if revision.object_path:
+            return self._objects.remote(revision)
         source = partial(
             self._hub.files.source, revision.repo, revision.commit, item.path, item.size
         )

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Callable
 
-from modelfs.cache.catalog import Catalog, Revision
+from modelfs.cache.catalog import Catalog, Revision, object_path
 from modelfs.config import Config
 from modelfs.engines.registry import Engine
 from modelfs.errors import Blocked
@@ -72,7 +72,7 @@ class Policy:
 
     def _require_repo(self, repo: str, private: bool) -> None:
         allow, deny = self._config.allow, self._config.deny
-        if not allow and not deny:
+        if not (allow or deny) or object_path(repo):  # a store is allowed by being in the config
             return
         head = self._heads.get(repo.lower())
         own = dict.fromkeys([repo, head.repo if head else repo])

@@ -13,16 +13,19 @@ from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import NotFound
 from modelfs.listing import ROOT, Listing
 from modelfs.origins.hub import Hub
+from modelfs.origins.protocol import Changed
 from modelfs.transfer.reader import Reader
 from modelfs.transfer.scheduler import Scheduler
-from modelfs.tree.branches import Branches
+from modelfs.tree.branches import Branches, outlast_leases
 from modelfs.tree.engines import EngineTree
 from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
 from modelfs.tree.models import Models
+from modelfs.tree.objects import Objects
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
 from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
+from modelfs.tree.stores import Stores
 
 
 def no_such_file() -> NotFound:
@@ -51,13 +54,15 @@ class Tree:
         )
         self.resolver = resolver = Resolver(hub, cache.catalog, policy, nursery)
         self.branches = Branches(resolver, cache, scheduler.config, nursery)
-        self.files = Files(hub, resolver, policy, scheduler)
+        self.objects = Objects(cache, scheduler.config, nursery)
+        self.files = Files(hub, resolver, policy, self.objects, scheduler)
         config = scheduler.config
         self.engines = Engines(cache, config, self.files, toolbox, nursery)
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
             names.MODELS: Models(cache.catalog, resolver, self.branches),
+            names.STORES: Stores(self.objects, self.access, config),
         }
 
     def listing(self, revision: Revision) -> Listing:
@@ -97,9 +102,11 @@ class Tree:
         return engine
 
     async def open(self, revision: Revision, item: int, pid: int) -> Reader | None:
-        """None if the file is of an engine that has since been built again, with other bytes."""
+        """None if the name now means other bytes: an engine's next build, or a new object."""
         self.policy.require(revision)
         file = self.listing(revision).items[item]
+        if revision.object_path:
+            return await self._open_object(revision, item, pid)
         if not revision.engine:
             return await self.files.open(revision, file.path, pid)
         if reader := self.files.open_cached(revision, item, pid):
@@ -128,6 +135,21 @@ class Tree:
         if (number := self.listing(revision).find(parts, ROOT)) is None:
             raise no_such_file()
         return number
+
+    async def _open_object(self, revision: Revision, item: int, pid: int) -> Reader | None:
+        """A load fails, rather than go on with a shard of another checkpoint."""
+        loading = self.objects.is_loading(revision)
+        if reader := self.files.open_cached(revision, item, pid):
+            return reader
+        try:
+            self.objects.require_current(revision)
+            return await self.files.open(revision, revision.object_path[-1], pid)
+        except Changed:
+            await self.objects.renew(revision.object_path)
+            if not loading:
+                return None
+        await outlast_leases()
+        raise Changed("the checkpoint was overwritten while it was being loaded", "load it again")
 
     def _view(self, path: TreePath) -> View:
         if view := self._views.get(path[0]):
