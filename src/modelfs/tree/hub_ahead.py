@@ -1,0 +1,85 @@
+"""Online clients that are ahead of a branch that we hold still.
+
+Such a client learns the commit from the Hub, looks it up under hub/, and then fails on the
+read-only mount unless the branch's file names that commit too. Moving the branch would split the
+loads of others. So the file names the newer commit to each process that has looked that commit
+up, and to no other. The kernel is given no lease on either name meanwhile, so that it always asks.
+"""
+
+from pathlib import Path
+
+import trio
+
+from modelfs import names, processes
+from modelfs.cache.catalog import Catalog, Ref, Revision
+from modelfs.recent import Recent
+from modelfs.tree.branches import Branches
+from modelfs.tree.place import FOREVER, LEASE
+
+_MOST_CHECKS = 4  # for one commit; some repos have a branch for every step of their training
+_REMEMBER_CHECK = 300  # seconds
+
+_Process = tuple[str, bytes]
+
+
+def _process(thread: int) -> _Process | None:
+    """Its id and its start time, since ids are reused. None if it is hidden from us."""
+    try:
+        group = processes.status(thread)["Tgid"]
+        return group, Path(f"/proc/{group}/stat").read_bytes().rpartition(b")")[2].split()[19]
+    except (KeyError, OSError):
+        return None
+
+
+class Ahead:
+    def __init__(self, catalog: Catalog, branches: Branches) -> None:
+        self._catalog = catalog
+        self._branches = branches
+        self._checked = Recent[tuple[Ref, str], bool]()
+        self._leased_until = Recent[tuple[str, str], float]()
+        self._entered = Recent[tuple[_Process | None, str, str], bool]()
+
+    def is_ahead(self, name: str, revision: Revision) -> bool:
+        return any(ref.newer == revision.commit for ref in self._moving(name))
+
+    async def notice(self, name: str, revision: Revision, *, is_new: bool) -> None:
+        """Somebody wants this commit. Find out if it is where a branch has gone."""
+        for ref in self._suspects(name, revision, is_new):
+            if self.is_ahead(name, revision):
+                break
+            try:
+                await self._branches.check(ref)
+            finally:
+                self._checked.put((ref, revision.commit), True, _REMEMBER_CHECK)
+        if self.is_ahead(name, revision):
+            key = name.lower(), revision.commit
+            until = self._leased_until.get(key) or trio.current_time() + LEASE + 0.05
+            self._leased_until.put(key, until, FOREVER)
+            await trio.sleep_until(until)
+
+    def enter(self, pid: int, name: str, commit: str) -> None:
+        if process := _process(pid):
+            self._entered.put((process, name.lower(), commit), True, FOREVER)
+
+    def followed(self, pid: int, name: str, rev: str) -> Revision | None:
+        """The branch's newer commit, if this process has looked it up."""
+        ref = self._catalog.ref(name, rev)
+        if ref and ref.newer and self._entered.get((_process(pid), ref.name, ref.newer)):
+            return next((r for r in self._catalog.named(name) if r.commit == ref.newer), None)
+        return None
+
+    def _moving(self, name: str) -> list[Ref]:
+        return [ref for ref in self._catalog.refs.get(name.lower(), {}).values() if not ref.fixed]
+
+    def _suspects(self, name: str, revision: Revision, is_new: bool) -> list[Ref]:
+        """None for a commit that a branch is on or has left behind, so that these cost no call."""
+        refs = self._moving(name)
+        if any(ref.revision is revision for ref in refs):
+            return []
+        refs.sort(key=lambda ref: (ref.rev != names.DEFAULT_REV, -ref.still_until))
+        return [
+            ref
+            for ref in refs[:_MOST_CHECKS]
+            if (is_new or revision.modified >= ref.revision.modified)
+            and not self._checked.get((ref, revision.commit))
+        ]
