@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from modelfs import hub_layout, names
 from tests.support.clients import client_environment, start_client
 from tests.support.daemons import python_as
-from tests.support.hub import Status
+from tests.support.hub import Hang, Status
 from tests.support.readers import as_user, fails, run, sha
 from tests.support.tools import tool
 
@@ -154,6 +154,27 @@ def test_clients_that_start_together_all_get_ahead_to_a_commit_that_was_known(mo
     with ThreadPoolExecutor() as pool:
         seen = set(pool.map(lambda hf: hf.fetch("acme/Tiny", "config.json"), ranks))
     assert seen == {"config.json of second"}
+
+
+def test_a_client_that_is_ahead_follows_every_push_and_moves_no_branch_early(mount, hub, client):
+    fs = mount(config='branch_hold = "0s"')
+    hf = client(fs, "0.36", online=True)
+    assert hf.fetch("acme/Tiny", "config.json") == "config.json of first"
+    for label in ("second", "third"):
+        hub.commit("acme/Tiny", files(label))
+        assert hf.fetch("acme/Tiny", "config.json") == f"config.json of {label}"
+    time.sleep(PAST_LEASE)
+    assert (fs.model("acme/Tiny") / "config.json").read_text() == "config.json of first"
+
+
+def test_a_cached_commit_loads_by_id_while_the_hub_hangs(mount, hub):
+    fs = mount()
+    os.listdir(fs.model("acme/Tiny"))
+    second = hub.commit("acme/Tiny", files("second"))
+    data = (fs.model("acme/Tiny", second) / "config.json").read_bytes()
+    hub.fault("any", Hang())
+    snapshot = fs.path / "hub/models--acme--Tiny/snapshots" / second
+    assert (snapshot / "config.json").read_bytes() == data
 
 
 def test_an_idle_branch_moves_and_a_cached_one_needs_no_hub(mount, hub, client):
@@ -297,6 +318,8 @@ def test_commands_take_paths_under_hub(mount, hub, first):
         assert fs.json("why", path)["ok"]
     for path, cause in [
         (snapshot / "absent", "no such file"),
+        (repo / ".no_exist" / first / "absent.json", "no such file"),
+        (repo / "typo", "no such path"),
         (repo / "refs/typo", "no such branch"),
         (repo / "snapshots/main", "no such path"),
         (repo.with_name("models--acme--absent"), "no such repo"),

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from modelfs import names
 
 LOCKS = ".locks"
-BLOBS, REFS, SNAPSHOTS, TREES, NO_EXIST = "blobs", "refs", "snapshots", "trees", ".no_exist"
+FOLDERS = ("blobs", "refs", "snapshots", "trees", ".no_exist")  # of a repo
+BLOBS, REFS, SNAPSHOTS, TREES, NO_EXIST = FOLDERS
 
 _PREFIX = "models--"
 
@@ -33,9 +34,9 @@ def in_models(path: tuple[str, ...]) -> tuple[str, ...]:
     """The path under models/ for the same repo, revision or file. Any other path stays as it is."""
     if len(path) < 2 or path[0] != names.HUB or not (repo := repo_of(path[1])):
         return path
-    if len(path) <= 3:
+    if len(path) == 2 or (len(path) == 3 and path[2] in FOLDERS):
         return (names.MODELS, *repo.split("/"))
     if not (rev := "/".join(path[3:]) if path[2] == REFS else commit_of(path[2:])):
         return path
-    file = path[4:] if path[2] == SNAPSHOTS else ()
+    file = () if path[2] == REFS else path[4:]
     return (names.MODELS, *f"{repo}@{names.encode(rev)}".split("/"), *file)

@@ -6,10 +6,10 @@ looks for is there, though listings show only refs and snapshots.
 
 import trio
 
-from modelfs import hub_layout, names
+from modelfs import hub_layout
 from modelfs.cache.catalog import Catalog, Revision
 from modelfs.errors import Absent, NotFound
-from modelfs.hub_layout import BLOBS, LOCKS, NO_EXIST, REFS, SNAPSHOTS, TREES
+from modelfs.hub_layout import BLOBS, LOCKS, REFS, SNAPSHOTS, TREES
 from modelfs.origins.hub import Hub
 from modelfs.tree.branches import WAIT_FOR_CHECK, Branches
 from modelfs.tree.hub_ahead import Ahead
@@ -34,12 +34,19 @@ def _repo(folder: str) -> str:
 
 
 class HubView:
-    def __init__(self, hub: Hub, catalog: Catalog, resolver: Resolver, branches: Branches) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        catalog: Catalog,
+        resolver: Resolver,
+        branches: Branches,
+        nursery: trio.Nursery,
+    ) -> None:
         self._catalog = catalog
         self._resolver = resolver
         self._branches = branches
-        self._ahead = Ahead(catalog, branches)
-        self._refs = Refs(hub, catalog, resolver)
+        self._ahead = Ahead(catalog, resolver, nursery)
+        self._refs = Refs(hub, catalog, resolver, self._ahead)
 
     def peek(self, path: TreePath) -> Place | None:
         if path[1] in _MARKERS:
@@ -48,8 +55,9 @@ class HubView:
             return Place(path, lease=FOREVER)
         name = _repo(path[1])
         if len(path) == 2:
-            return Place(path, name=name) if self._resolver.known_repo(name) else None
-        if len(path) == 3 and path[2] in (BLOBS, REFS, SNAPSHOTS, TREES, NO_EXIST):
+            known = self._resolver.known_repo(name)
+            return Place(path, name=name, lease=FOREVER) if known else None
+        if len(path) == 3 and path[2] in hub_layout.FOLDERS:
             return Place(path, lease=FOREVER)
         if path[2] == REFS:
             return self._refs.peek(path, name)

@@ -6,15 +6,20 @@ loads of others. So the file names the newer commit to each process that has loo
 up, and to no other. The kernel is given no lease on either name meanwhile, so that it always asks.
 """
 
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from modelfs import names, processes
 from modelfs.cache.catalog import Catalog, Ref, Revision
+from modelfs.errors import ModelfsError
+from modelfs.flights import Flights
 from modelfs.recent import Recent
-from modelfs.tree.branches import Branches
 from modelfs.tree.place import FOREVER, LEASE
+from modelfs.tree.resolver import Resolver
 
 _MOST_CHECKS = 4  # for one commit; some repos have a branch for every step of their training
 _REMEMBER_CHECK = 300  # seconds
@@ -32,23 +37,31 @@ def _process(thread: int) -> _Process | None:
 
 
 class Ahead:
-    def __init__(self, catalog: Catalog, branches: Branches) -> None:
+    def __init__(self, catalog: Catalog, resolver: Resolver, nursery: trio.Nursery) -> None:
         self._catalog = catalog
-        self._branches = branches
+        self._resolver = resolver
+        self._checks = Flights[None](nursery)
         self._checked = Recent[tuple[Ref, str], bool]()
+        # Not in `Ref.newer`, which would move an idle branch before its time.
+        self._heads = Recent[tuple[Ref, str], str]()
         self._leased_until = Recent[tuple[str, str], float]()
-        self._entered = Recent[tuple[_Process | None, str, str], bool]()
+        self._entered = Recent[tuple[_Process | None, str, str], float]()
+
+    def newer(self, ref: Ref) -> set[str]:
+        """The commits that the Hub has named for it since the one that it is on."""
+        held = ref.revision.commit
+        return {commit for commit in (ref.newer, self._heads.get((ref, held))) if commit} - {held}
 
     def is_ahead(self, name: str, revision: Revision) -> bool:
-        return any(ref.newer == revision.commit for ref in self._moving(name))
+        return any(revision.commit in self.newer(ref) for ref in self._moving(name))
 
     async def notice(self, name: str, revision: Revision, *, is_new: bool) -> None:
-        """Somebody wants this commit. Find out if it is where a branch has gone."""
+        """Somebody wants this commit. If a branch has gone there, outlast the earlier leases."""
         for ref in self._suspects(name, revision, is_new):
             if self.is_ahead(name, revision):
                 break
             try:
-                await self._branches.check(ref)
+                await self._checks.join(ref, partial(self._check, ref)).result()
             finally:
                 self._checked.put((ref, revision.commit), True, _REMEMBER_CHECK)
         if self.is_ahead(name, revision):
@@ -59,14 +72,25 @@ class Ahead:
 
     def enter(self, pid: int, name: str, commit: str) -> None:
         if process := _process(pid):
-            self._entered.put((process, name.lower(), commit), True, FOREVER)
+            self._entered.put((process, name.lower(), commit), time.monotonic(), FOREVER)
 
     def followed(self, pid: int, name: str, rev: str) -> Revision | None:
-        """The branch's newer commit, if this process has looked it up."""
-        ref = self._catalog.ref(name, rev)
-        if ref and ref.newer and self._entered.get((_process(pid), ref.name, ref.newer)):
-            return next((r for r in self._catalog.named(name) if r.commit == ref.newer), None)
-        return None
+        """The newer commit of this branch that the process has last looked up, if any."""
+        if not (ref := self._catalog.ref(name, rev)):
+            return None
+        process, newer = _process(pid), self.newer(ref)
+        entered = {
+            revision: when
+            for revision in self._catalog.named(name)
+            if revision.commit in newer
+            and (when := self._entered.get((process, ref.name, revision.commit)))
+        }
+        return max(entered, key=entered.__getitem__, default=None)
+
+    async def _check(self, ref: Ref) -> None:
+        with suppress(ModelfsError):
+            head = await self._resolver.head(ref.name, ref.rev)
+            self._heads.put((ref, ref.revision.commit), head.commit, FOREVER)
 
     def _moving(self, name: str) -> list[Ref]:
         return [ref for ref in self._catalog.refs.get(name.lower(), {}).values() if not ref.fixed]

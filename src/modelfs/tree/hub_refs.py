@@ -9,6 +9,7 @@ from modelfs.cache.catalog import Catalog, Ref, Revision
 from modelfs.errors import Absent, Denied, NoSuchRevision, NotFound
 from modelfs.origins.hub import Hub
 from modelfs.recent import Recent
+from modelfs.tree.hub_ahead import Ahead
 from modelfs.tree.place import LEASE, Place, TreePath
 from modelfs.tree.resolver import Resolver
 
@@ -24,10 +25,11 @@ def _rev(path: TreePath) -> str:
 class Refs:
     """A name with slashes is nested, so only the Hub can tell a folder from a mistake."""
 
-    def __init__(self, hub: Hub, catalog: Catalog, resolver: Resolver) -> None:
+    def __init__(self, hub: Hub, catalog: Catalog, resolver: Resolver, ahead: Ahead) -> None:
         self._hub = hub
         self._catalog = catalog
         self._resolver = resolver
+        self._ahead = ahead
         self._names = Recent[str, list[str]](64)
 
     def peek(self, path: TreePath, name: str) -> Place | None:
@@ -53,7 +55,7 @@ class Refs:
             rev=_rev(path),
             text=revision.commit.encode(),
             private=revision.restricted,
-            lease=0 if ref and ref.newer else LEASE,
+            lease=0 if ref and self._ahead.newer(ref) else LEASE,
         )
 
     async def ask(self, path: TreePath, name: str) -> None:
