@@ -11,7 +11,7 @@ from tests.support.mount import Mount, clean_environment
 
 # Answers each line, an expression, with its value or its exception's name, and what was logged.
 _SERVE = """
-import json, logging, os, sys, traceback
+import gc, json, logging, os, sys, traceback
 sys.path[:0] = sys.argv[1:]
 from pathlib import Path
 import huggingface_hub as hf
@@ -27,6 +27,7 @@ for line in sys.stdin:
     except Exception as error:
         traceback.print_exc()
         value = type(error).__name__
+    gc.collect()  # a model keeps its files mapped
     print(json.dumps([value, said], default=str), flush=True)
     said.clear()
 """
