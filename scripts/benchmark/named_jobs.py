@@ -1,0 +1,41 @@
+"""A worker's jobs for loads by name."""
+
+import gc
+import time
+
+from .patterns import Timing
+
+WIDTH = 1024
+MATRIX_BYTES = 4 * WIDTH**2
+LAYER_BYTES = 7 * MATRIX_BYTES
+
+
+def write_llama(folder: str, size: int, shards: int) -> Timing:
+    from transformers import LlamaConfig, LlamaModel
+
+    start = time.monotonic()
+    layers = max(1, size // LAYER_BYTES)
+    config = LlamaConfig(
+        vocab_size=256, hidden_size=WIDTH, intermediate_size=WIDTH, num_hidden_layers=layers
+    )
+    LlamaModel(config).save_pretrained(folder, max_shard_size=size // shards + MATRIX_BYTES)
+    return Timing(start, time.monotonic())
+
+
+def fill_cache(repo: str, cache: str) -> Timing:
+    from huggingface_hub import snapshot_download
+
+    start = time.monotonic()
+    snapshot_download(repo, cache_dir=cache)
+    return Timing(start, time.monotonic())
+
+
+def from_pretrained(repo: str, cache: str) -> Timing:
+    import torch
+    from transformers import AutoModel
+
+    gc.collect()
+    start = time.monotonic()
+    model = AutoModel.from_pretrained(repo, cache_dir=cache, local_files_only=True)
+    total = sum(int(tensor.view(torch.int64).sum()) for tensor in model.state_dict().values())
+    return Timing(start, time.monotonic(), total)
