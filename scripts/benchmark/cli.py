@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from .by_name import measure_by_name
 from .cold import measure_cold
 from .commands import measure_commands
 from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
@@ -24,7 +25,17 @@ from .waiters import measure_waiters
 from .warm import measure_warm
 from .workers import BenchmarkError, start_readers
 
-SECTIONS = ("cold", "warm", "header", "engines", "waiters", "telemetry", "eviction", "commands")
+SECTIONS = (
+    "cold",
+    "warm",
+    "by-name",
+    "header",
+    "engines",
+    "waiters",
+    "telemetry",
+    "eviction",
+    "commands",
+)
 SHAPES = ((1024, 4), (334, 1), (640, 40))
 
 
@@ -55,7 +66,7 @@ def _run(options: argparse.Namespace) -> list[Target]:
         for number, (mib, shards) in enumerate(options.shapes):
             if number and not options.all_shapes:
                 names = [name for name in names if name == MODELFS]
-                sections &= {"cold", "warm"}
+                sections &= {"cold", "warm", "by-name"}
             if not names or not sections:
                 break
             model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
@@ -85,6 +96,8 @@ def _measure(
             targets += measure_cold(arena, model, link, cold, options.patterns, options.repeats)
     if "warm" in sections and mounts:
         targets += measure_warm(arena, model, mounts, options.patterns, options.warm_repeats)
+    if "by-name" in sections and MODELFS in names:
+        targets += measure_by_name(arena, model)
     if "header" in sections and mounts:
         targets += measure_header(arena, model, [n for n in cold if n in mounts], options.links)
     if "engines" in sections and MODELFS in names:
@@ -149,7 +162,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--all-shapes",
         action="store_true",
-        help="run everything on every shape (default: after the first, only modelfs cold and warm)",
+        help="run everything on every shape (default: after the first, only modelfs loads)",
     )
     add(
         "--repeats",

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import patterns
+from . import named_jobs, patterns
 from .patterns import Pattern, Timing
 
 
@@ -80,6 +80,9 @@ JOBS: dict[str, Callable[..., Timing]] = {
     "first_byte": first_byte,
     "snapshot_download": snapshot_download,
     "hf_transfer": hf_transfer,
+    "write_llama": named_jobs.write_llama,
+    "fill_cache": named_jobs.fill_cache,
+    "from_pretrained": named_jobs.from_pretrained,
 }
 
 

@@ -29,6 +29,10 @@ class NotFound(ModelfsError):
     exit_code = 3
 
 
+class Absent(NotFound):
+    """A name that clients probe for and that will never be there. No failure, so not logged."""
+
+
 class NoSuchRepo(NotFound):
     pass
 

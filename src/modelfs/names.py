@@ -4,6 +4,7 @@ import re
 from urllib.parse import unquote
 
 ENGINES = "engines"
+HUB = "hub"
 MODELS = "models"
 DEFAULT_REV = "main"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from modelfs import mounts, names
+from modelfs import hub_layout, mounts, names
 from modelfs.errors import BadInput
 
 SHORT_HASH = 12
@@ -37,7 +37,7 @@ def parse(text: str) -> Target:
         return Target(parse_name(text, os.environ.get("HF_ENDPOINT", "")))
     if not (target := in_mount(os.path.expanduser(text))):
         raise BadInput(f"{text} is not in a modelfs mount", _FORMS)
-    return target
+    return Target(hub_layout.in_models(target.path), target.mount)
 
 
 def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
@@ -58,6 +58,8 @@ def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
             return (names.ENGINES, hash_.lower())
         case [names.ENGINES, top, *below] if top == "by-name" or _ENGINE_HASH.fullmatch(top):
             return (names.ENGINES, top.lower(), *_file(below))
+        case [names.HUB, folder, *below] if "--" in folder:
+            return hub_layout.in_models((names.HUB, folder, *_file(below)))
     return _from_id(text)
 
 

@@ -18,6 +18,7 @@ _REPO = r"(?P<repo>[^/]+(?:/[^/]+)?)"
 _API_ROUTES = {
     "cache": re.compile(rf"/api/resolve-cache/models/{_REPO}/(?P<rev>[^/]+)/(?P<file>.+)"),
     "tree": re.compile(rf"/api/models/{_REPO}/tree/(?P<rev>[^/]+)(?:/(?P<folder>.*))?"),
+    "refs": re.compile(rf"/api/models/{_REPO}/refs"),
     "info": re.compile(rf"/api/models/{_REPO}(?:/revision/(?P<rev>[^/]+))?"),
     "resolve": re.compile(rf"/{_REPO}/resolve/(?P<rev>[^/]+)/(?P<file>.*)"),
 }
@@ -84,6 +85,9 @@ def _route(hub: "Hub", request: Request) -> Answer:
     locked = repo.gated and not granted
     if locked and kind in ("resolve", "cache"):
         raise Refusal(403 if token else 401, "GatedRepo", f"Access to {repo.id} is restricted.")
+    if kind == "refs":
+        refs = [{"name": n, "ref": n, "targetCommit": sha} for n, sha in repo.refs.items()]
+        return _json({"branches": refs, "tags": [], "converts": []}, {})
     revision = parts.get("rev", "main")
     commit = repo.find(revision)
     if commit is None:

@@ -15,7 +15,7 @@ import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FUSEError, InodeT, RequestContext, XAttrNameT
 
 from modelfs.cache.catalog import Revision
-from modelfs.errors import ModelfsError, NoSpace, as_error
+from modelfs.errors import Absent, ModelfsError, NoSpace, as_error
 from modelfs.kernel import callers, wire, xattrs
 from modelfs.kernel.attributes import Attributes
 from modelfs.kernel.folders import Folders, Lister
@@ -61,7 +61,10 @@ class Operations(pyfuse3.Operations):
                 attributes = self._in_revision(anchor, anchor.revision, item, text)
             else:
                 path = (*anchor.place.path, text)
-                attributes = self._above_revisions(path, await self._tree.lookup(path))
+                try:
+                    attributes = self._above_revisions(path, await self._tree.lookup(path, ctx.pid))
+                except Absent:
+                    return self._attributes.of_absence()
             if attributes.st_ino:
                 self._nodes.looked_up(attributes.st_ino)
             else:

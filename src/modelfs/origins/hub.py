@@ -51,6 +51,10 @@ class Hub:
     async def listing(self, repo: str, commit: str) -> Listing:
         return await self._call(lambda: self._listing(repo, commit))
 
+    async def ref_names(self, repo: str) -> list[str]:
+        """Its branches and tags."""
+        return await self._call(lambda: self._ref_names(repo))
+
     async def _call(self, request: Callable[[], T]) -> T:
         self.gate.check_online()
         with trio.move_on_after(self._longest):
@@ -71,6 +75,13 @@ class Hub:
         unsure = info.private is None and bool(self.gate.token())
         modified = info.last_modified.timestamp() if info.last_modified else time.time()
         return Head(info.id, info.sha, bool(info.private or info.gated or unsure), modified)
+
+    def _ref_names(self, repo: str) -> list[str]:
+        try:
+            refs = self._api.list_repo_refs(repo)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise Unavailable("the Hub's answer is not a list of refs", CHECK_NETWORK) from None
+        return [str(ref.name) for ref in (*refs.branches, *refs.tags)]
 
     def _listing(self, repo: str, commit: str) -> Listing:
         files = []

@@ -15,7 +15,7 @@ from modelfs.tree.resolver import Resolver
 
 log = logging.getLogger(__name__)
 
-_WAIT_FOR_CHECK = 1.5  # a cached model starts this late at worst, however the Hub is doing
+WAIT_FOR_CHECK = 1.5  # a cached model starts this late at worst, however the Hub is doing
 _RETRY_CHECK = 60
 
 
@@ -50,7 +50,7 @@ class Branches:
         check = self._checks.join(ref, lambda: self._check(ref))
         if not idle:
             return
-        with trio.move_on_after(_WAIT_FOR_CHECK):
+        with trio.move_on_after(WAIT_FOR_CHECK):
             newer = await check.result()
             if newer and self._is_idle(ref):
                 self._move(ref, newer)

@@ -19,6 +19,7 @@ from modelfs.tree.branches import Branches
 from modelfs.tree.engines import EngineTree
 from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
+from modelfs.tree.hub import HubView
 from modelfs.tree.models import Models
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
 from modelfs.tree.policy import Policy
@@ -57,6 +58,7 @@ class Tree:
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
+            names.HUB: HubView(hub, cache.catalog, resolver, self.branches, nursery),
             names.MODELS: Models(cache.catalog, resolver, self.branches),
         }
 
@@ -68,10 +70,16 @@ class Tree:
         view = self._view(path) if path else None
         return view.peek(path) if view and path[1:] else Place(path, lease=FOREVER)
 
-    async def lookup(self, path: TreePath) -> Place | None:
+    async def lookup(self, path: TreePath, pid: int = 0) -> Place | None:
         if (place := self.peek(path)) and place.revision:  # before the origin is asked
             self.policy.require(place.revision)
-        if path[1:] and (place := await self._view(path).lookup(path)) and place.revision:
+        if not path[1:]:
+            return place
+        view = self._view(path)
+        place = await (
+            view.lookup_by(pid, path) if isinstance(view, HubView) else view.lookup(path)
+        )
+        if place and place.revision:
             self.policy.require(place.revision)  # it may have told of a new name
         return place
 
