@@ -236,15 +236,14 @@ def test_a_checkpoint_holds_still_under_a_load(mount, ais_bucket):
 
 
 def test_sibling_shards_are_fetched_ahead(mount, s3_bucket):
-    files = shards(3, 6 * MIB)
+    files = shards(3, 32 * MIB)
     for name, data in (files | {"optimizer.pt": content(MIB)}).items():
         s3_bucket.put(f"run/{name}", data)
     fs = mount(config=s3_bucket.config())
     (folder(fs, s3_bucket) / "run" / min(files)).read_bytes()
     settled(fs)
-    assert {
-        row["repo"].rpartition("/")[2]: row["cached"] for row in fs.json("ls")
-    } == dict.fromkeys(files, 6 * MIB)
+    cached = {row["repo"].rpartition("/")[2]: row["cached"] for row in fs.json("ls")}
+    assert cached == dict.fromkeys(files, 32 * MIB)
 
 
 def test_a_storm_of_failed_stats_costs_few_requests(mount, ais_bucket):
