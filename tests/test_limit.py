@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.disks import disk, free
 from tests.support.hub import Status
 from tests.support.readers import (
     MIB,
@@ -203,16 +204,8 @@ def test_a_lower_limit_applies_at_start_and_spares_files_that_are_not_ours(mount
 @pytest.fixture
 def small_disk(mount):
     fs = mount(start=False, config='min_free = "10MiB"')
-    fs.cache.mkdir()
-    assert run("mount", "-t", "tmpfs", "-o", "size=100M", "tmpfs", fs.cache).returncode == 0
-    yield fs.start()
-    fs.stop()
-    run("umount", "-l", fs.cache)
-
-
-def free(fs):
-    found = os.statvfs(fs.cache)
-    return found.f_bavail * found.f_frsize
+    with disk(fs.cache, "tmpfs", 100), fs:
+        yield fs
 
 
 def test_the_default_limit_fits_the_disk_and_keeps_the_floor(small_disk, hub):
@@ -221,7 +214,7 @@ def test_the_default_limit_fits_the_disk_and_keeps_the_floor(small_disk, hub):
     assert fs.json("status")["limit"] == 90 * MIB
     for name in "abc":
         load(fs, name)
-        assert free(fs) >= 10 * MIB
+        assert free(fs.cache) >= 10 * MIB
     assert cached(fs) == {"b", "c"}
 
 
@@ -232,7 +225,7 @@ def test_rm_gives_the_disk_its_space_back(small_disk, hub):
     load(fs, "a")
     settled(fs)
     fs.cli("rm", "acme/a")
-    eventually(lambda: free(fs) > 98 * MIB)
+    eventually(lambda: free(fs.cache) > 98 * MIB)
 
 
 def test_a_disk_that_somebody_else_fills_refuses_new_files_and_serves_old_ones(small_disk, hub):
@@ -241,7 +234,7 @@ def test_a_disk_that_somebody_else_fills_refuses_new_files_and_serves_old_ones(s
     load(fs, "old")
     os.listdir(fs.model("acme/new"))
     settled(fs)
-    (fs.cache / "theirs").write_bytes(bytes(free(fs)))
+    (fs.cache / "theirs").write_bytes(bytes(free(fs.cache)))
     with fails(errno.ENOSPC):
         weights(fs, "new").open()
     assert "disk" in fs.json("why", weights(fs, "new"), check=False)["cause"]

@@ -4,6 +4,8 @@ import hashlib
 import re
 from typing import Literal, Protocol
 
+import xxhash
+
 from modelfs.errors import Corrupt
 
 MAX_SIZE = 1 << 42
@@ -41,7 +43,14 @@ class Digest(str):
         return self.split("-")[1]
 
     def hasher(self) -> Hasher:
+        """With `matches`, the one place that says how each kind is checked."""
+        if self.startswith("built-"):
+            return xxhash.xxh3_128()
         hasher = hashlib.sha1() if len(self.hex) == 40 else hashlib.sha256()
         if self.startswith("git-"):
             hasher.update(b"blob %d\0" % self.size)
         return hasher
+
+    def matches(self, hasher: Hasher) -> bool:
+        """Whether the content that this digest's hasher was fed is the right one."""
+        return hasher.hexdigest() == (self.hex[32:] if self.startswith("built-") else self.hex)

@@ -1,6 +1,7 @@
 """Content-addressed files on disk, their index, the budget and eviction."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from modelfs.cache.catalog import Catalog
 from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
 from modelfs.cache.mapped import Mapped
-from modelfs.cache.store import Store
+from modelfs.cache.store import NOTHING_UNSAVED, Store
 from modelfs.config import Config
 
 
@@ -25,13 +26,31 @@ class Cache:
 
 
 @contextmanager
-def open_cache(config: Config) -> Iterator[Cache]:
+def open_cache(
+    config: Config, unsaved: Mapping[str, Iterable[int]] = NOTHING_UNSAVED
+) -> Iterator[Cache]:
+    """Evicts nothing: `Budget.resize` does. For `unsaved`, see `Store`."""
     with folder.claim(config.cache_dir), closing(Index(config.cache_dir)) as index:
-        store = Store(config.cache_dir, index)
-        entries = Entries(store, index)
-        mapped = Mapped(store, entries)
-        budget = Budget(store, entries, mapped, config.limit, config.min_free)
+        with _no_collections():
+            store = Store(config.cache_dir, index, unsaved)
+            entries = Entries(store, index)
+            mapped = Mapped(store, entries)
+            budget = Budget(store, entries, mapped, config.limit, config.min_free)
+            catalog = Catalog(index, entries, budget)
         try:
-            yield Cache(index, store, entries, mapped, budget, Catalog(index, entries, budget))
+            yield Cache(index, store, entries, mapped, budget, catalog)
         finally:
             entries.save_all()
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """What a start makes lives on, and looking for garbage in it would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()

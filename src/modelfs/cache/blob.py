@@ -1,8 +1,10 @@
 """One copy of a file's content on disk, whole or in part."""
 
+import os
 from io import FileIO
 
 from modelfs.digest import Digest
+from modelfs.errors import Unavailable
 from modelfs.units import MIB
 
 BLOCK = MIB
@@ -27,32 +29,34 @@ class Blob:
     Only the trio thread changes a Blob; the relay's threads read `verified` and call `has`.
     """
 
-    __slots__ = (
-        "charged",
-        "claimed",
-        "digest",
-        "discarded",
-        "have",
-        "missing",
-        "path",
-        "published",
-        "unsaved",
-        "unwritten",
-        "verified",
-    )
+    # A start makes one for each complete file, so those set no more than they must.
+    have = claimed = bytearray()
+    missing = 0
+    verified = published = True
+    discarded = False
+    replaces_bad = False  # the kernel may still hold pages of a copy that failed a check
+    unwritten = 0  # claimed bytes that the disk has yet to see
+    unsaved = 0  # blocks that a crash would lose
 
-    def __init__(self, digest: Digest, path: str, have: bytes | None = None) -> None:
-        """`have` has one byte for each block of a partial file, and is None for a whole one."""
+    def __init__(self, digest: Digest, path: str, charged: int = 0) -> None:
         self.digest = digest
         self.path = path
-        self.have = bytearray(have or b"")  # blocks that readers may see
-        self.claimed = bytearray(self.have)  # blocks that the budget has paid for
-        self.missing = self.have.count(0)
-        self.verified = self.published = have is None
-        self.discarded = False
-        self.charged = 0  # bytes that count against the limit
-        self.unwritten = 0  # claimed bytes that the disk has yet to see
-        self.unsaved = 0  # blocks that a crash would lose
+        self.charged = charged  # bytes that count against the limit
+
+    @classmethod
+    def partial(cls, digest: Digest, path: str, have: bytes) -> "Blob":
+        """`have` has one byte for each block."""
+        blob = cls(digest, path)
+        blob.have = bytearray(have)  # blocks that readers may see
+        blob.claimed = bytearray(have)  # blocks that the budget has paid for
+        blob.missing = have.count(0)
+        blob.verified = blob.published = False
+        return blob
+
+    @property
+    def arrived(self) -> bytearray:
+        """A copy of `have` in which a hidden last block shows."""
+        return bytearray(self.have if self.missing else b"\1" * len(self.have))
 
     @property
     def present(self) -> int:
@@ -78,6 +82,12 @@ class Blob:
         self.unsaved += 1
         if self.missing:
             self.have[block] = 1
+
+    def require_intact(self, file: FileIO) -> None:
+        """Call before each write, which would fill a cut file up with zeros."""
+        status = os.fstat(file.fileno())
+        if status.st_size != self.digest.size or not status.st_nlink:
+            raise Unavailable("somebody cut or removed a file in the cache", "try again")
 
     def open(self, mode: str = "r") -> FileIO:
         """Share the object, never its number: it closes when its last user lets go."""

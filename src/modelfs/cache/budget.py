@@ -7,6 +7,7 @@ that is about to be fetched, which `admit` has made sure is possible.
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from modelfs.cache import eviction, worth
@@ -15,13 +16,16 @@ from modelfs.cache.entries import Entries, Entry
 from modelfs.cache.mapped import Mapped
 from modelfs.cache.store import Store
 from modelfs.digest import Digest
-from modelfs.errors import NoSpace
+from modelfs.errors import NoSpace, as_error
 from modelfs.units import GB, MIB, format_size
 
 log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT = 256 * GB
 SLACK = MIB  # for the index's log and for folders, which grow between two measurements
+
+_RANKING_LASTS = 0.005  # seconds for each entry, so that ranking takes a fixed share of the time
+_FEW = 100  # entries, which are ranked afresh each time
 
 Group = tuple[Entry, Sequence[Digest]]
 
@@ -41,11 +45,30 @@ class Budget:
         self._promised = 0
         self.link_rate = 100e6  # bytes a second, until the scheduler has measured it
         self._last_ceiling = 0  # spares each warm open the measuring
-        disk_size, _ = store.disk()
+        self._largest_record = 0
+        self._ranking = deque[tuple[Entry, float]]()  # with the last use that each was ranked by
+        self._ranked_until = 0.0
+        self._set(limit, min_free)
+
+    def resize(self, limit: int | None, min_free: int | None) -> None:
+        """Apply new settings, and evict down to them as far as holds and pins allow.
+
+        A disk that others have filled is no cause to evict, unless the floor itself was raised.
+        """
+        floor = self._min_free
+        self._set(limit, min_free)
+        room = self._capacity() if self._min_free > floor else self._ceiling()
+        if (over := self._store.used - room) > 0:
+            try:
+                self._evict(self._victims(self._groups(), over)[0])
+            except OSError as error:
+                log.warning("the cache stays over its limit: %s", as_error(error))
+
+    def _set(self, limit: int | None, min_free: int | None) -> None:
+        disk_size, _ = self._store.disk()
         self._min_free = min(5 * GB, disk_size // 20) if min_free is None else min_free
         self.limit = limit or min(DEFAULT_LIMIT, max(0, disk_size - self._min_free))
-        if (over := store.used - self._ceiling()) > 0:
-            self._evict(self._victims(self._groups(), over)[0])
+        self._ceiling()
 
     def used(self) -> int:
         return self._store.used + self._store.overhead() + self._promised
@@ -98,13 +121,32 @@ class Budget:
             self._make_spare_room(size, self._groups())
         self._promised += size
 
+    def promise_listing(self, size: int) -> int:
+        """Promise room for a listing on its way into the index, and say how much that is.
+
+        Only the limit counts: a look at a name evicts nothing for a disk that others have filled.
+        """
+        room = 4 * size + 4096  # in the index, in its log, in a record and in the record's draft
+        if self._entries.reserved + room > self._ceiling():
+            raise self._no_room(room)
+        if (need := self._store.used + room - self._ceiling()) > 0:
+            self._evict(self._victims(self._groups(), need)[0])
+        self._promised += room
+        self.allow_for_record(size)
+        return room
+
+    def allow_for_record(self, size: int) -> None:
+        """A pin may copy a listing of this size at any time."""
+        self._largest_record = max(self._largest_record, size)
+
     def _is_whole(self, digest: Digest) -> bool:
         blob = self._store.blobs.get(digest)
         return blob is not None and blob.verified
 
     def _ceiling(self) -> int:
         """Bytes of content that the limit allows."""
-        self._last_ceiling = self.limit - self._store.overhead() - self._promised - SLACK
+        slack = SLACK + self._largest_record
+        self._last_ceiling = self.limit - self._store.overhead() - self._promised - slack
         return self._last_ceiling
 
     def _capacity(self) -> int:
@@ -132,8 +174,9 @@ class Budget:
         """
         self._mapped.sweep()
         protected = self._entries.protected
-        entries = self.first_to_go(self._entries.by_key.values())
-        for entry in entries:
+        entries = []
+        for entry in self._ranked():
+            entries.append(entry)
             if entry is colder_than:
                 return
             if not entry.holds and not entry.pinned:
@@ -141,6 +184,26 @@ class Budget:
         for entry in entries:
             if entry.holds and not entry.is_safe:
                 yield from ((entry, [digest]) for digest in entry.files if digest not in protected)
+
+    def _ranked(self) -> Iterator[Entry]:
+        """As `first_to_go` of all entries. Most evictions end within what was ranked earlier."""
+        by_key, ranking = self._entries.by_key, self._ranking
+
+        def stands(entry: Entry, last_used: float) -> bool:
+            return by_key.get(entry.key) is entry and entry.last_used == last_used
+
+        given = set()
+        if time.monotonic() < self._ranked_until:
+            while ranking and not stands(*ranking[0]):
+                ranking.popleft()
+            for entry, last_used in ranking:
+                if stands(entry, last_used):
+                    given.add(entry)
+                    yield entry
+        ranked = self.first_to_go(by_key.values())
+        self._ranking = deque((e, e.last_used) for e in ranked if not e.is_safe)
+        self._ranked_until = time.monotonic() + _RANKING_LASTS * (len(ranked) - _FEW)
+        yield from (entry for entry in ranked if entry not in given)
 
     def _victims(self, groups: Iterable[Group], need: int) -> tuple[list[Group], int]:
         blobs, owners = self._store.blobs, self._entries.owners

@@ -2,12 +2,16 @@
 
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from modelfs.cache.budget import Budget
 from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
+from modelfs.cache.schema import seal
+from modelfs.errors import ModelfsError
 from modelfs.listing import Listing
 from modelfs.names import ENGINES, MODELS, abbreviates
 
@@ -20,7 +24,7 @@ def engine_key(engine: str, build: str) -> str:
     return f"/{ENGINES}/{engine}@{build}"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Revision:
     """An immutable set of files: a repo's commit, or one build of an engine."""
 
@@ -49,7 +53,7 @@ class Revision:
         return f"{folder}/{file}" if file else folder
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Ref:
     """Where a revision's name leads. Each old name of a repo has its own, as it may be reused."""
 
@@ -77,10 +81,13 @@ class Catalog:
         self._index = index
         self._entries = entries
         self._budget = budget
+        self._unused = OrderedDict[str, None]()  # keys with no entry, the longest without first
+        entries.on_change = self._note_use
         for key, restricted, modified, size in index.read(
             "SELECT key, restricted, modified, size FROM revisions ORDER BY rowid"
         ):
             self._register(Revision(key, bool(restricted), modified, size))
+        budget.allow_for_record(index.read("SELECT max(length(listing)) FROM revisions")[0][0] or 0)
         for name, rev, key, newer, checked in index.read(
             "SELECT name, rev, revision, newer, checked FROM refs"
         ):
@@ -105,15 +112,16 @@ class Catalog:
     async def add(self, key: str, restricted: bool, modified: float, listing: Listing) -> Revision:
         """Remember a revision, or replace its listing with one that withholds no hashes."""
         packed = listing.pack()
-        room = 2 * len(packed) + 4096  # once in the index, once in its log
-        self._budget.promise(room)
+        room = self._budget.promise_listing(len(packed))
         try:
-            revision = self._alive.get(key) or Revision(key, restricted, modified, listing.size)
+            known = self.revisions.get(key) or self._alive.get(key)
+            revision = known or Revision(key, restricted, modified, listing.size)
             revision.packed, revision.size = packed, listing.size
             self._prune()
             self._store(revision)
             if room > 1 << 16:
-                await self._index.flush()
+                with suppress(ModelfsError):  # the index has said that its disk takes no writes
+                    await self._index.flush()
         finally:
             self._budget.promise(-room)
         return revision
@@ -152,7 +160,8 @@ class Catalog:
         if revision.key not in self.revisions:
             return
         self._packed(revision)
-        del self.revisions[revision.key]
+        self._alive[revision.key] = self.revisions.pop(revision.key)
+        self._note_use(revision.key)
         if not revision.engine:
             _remove(self.repos, revision.repo.lower(), revision.commit)
         while revision.refs:
@@ -164,29 +173,39 @@ class Catalog:
     def _packed(self, revision: Revision) -> bytes:
         if revision.packed is None:
             query = "SELECT listing FROM revisions WHERE key = ?"
-            revision.packed = bytes(self._index.read(query, revision.key).fetchall()[0][0])
+            revision.packed = bytes(self._index.read(query, revision.key)[0][0])
         return revision.packed
 
     def _register(self, revision: Revision) -> None:
-        self.revisions[revision.key] = self._alive[revision.key] = revision
-        if not revision.engine:
-            self.repos.setdefault(revision.repo.lower(), {})[revision.commit] = revision
+        self.revisions[revision.key] = revision
+        self._note_use(revision.key)
+        repo, _, version = revision.key.partition("@")
+        if repo[0] != "/":
+            self.repos.setdefault(repo.lower(), {})[version] = revision
 
     def _register_ref(self, ref: Ref) -> None:
-        if replaced := self.ref(ref.name, ref.rev):
+        of_name = self.refs.setdefault(ref.name, {})
+        if replaced := of_name.get(ref.rev):
             replaced.revision.refs.discard(replaced)
-        self.refs.setdefault(ref.name, {})[ref.rev] = ref
+        of_name[ref.rev] = ref
         ref.revision.refs.add(ref)
 
     def _store(self, revision: Revision) -> None:
         self._register(revision)
-        row = revision.key, revision.restricted, revision.modified, revision.size, revision.packed
-        self._index.write("INSERT OR REPLACE INTO revisions VALUES (?, ?, ?, ?, ?)", *row)
+        key, packed = revision.key, self._packed(revision)
+        facts = revision.restricted, revision.modified, revision.size, ""
+        row = key, *facts, seal(key.encode(), packed), packed
+        self._index.write("INSERT OR REPLACE INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+
+    def _note_use(self, key: str) -> None:
+        if key in self.revisions and key not in self._entries.by_key:
+            self._unused[key] = None
+        else:
+            self._unused.pop(key, None)
 
     def _prune(self) -> None:
-        unused = [r for key, r in self.revisions.items() if key not in self._entries.by_key]
-        for revision in unused[:-MAX_UNUSED]:
-            self.forget(revision)
+        while len(self._unused) > MAX_UNUSED:
+            self.forget(self.revisions[next(iter(self._unused))])
 
 
 def _remove(

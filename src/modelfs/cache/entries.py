@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from modelfs.cache.blob import disk_cost
@@ -24,6 +25,7 @@ class Entry:
     saved: float = 0  # the last use that the index has
     files: dict[Digest, None] = field(default_factory=dict)  # least recently opened first
     holds: set["Hold"] = field(default_factory=set)
+    whole: bool = False  # found to have all its files, and has lost none since
 
     @property
     def is_safe(self) -> bool:
@@ -48,23 +50,37 @@ class Entries:
         self.held = Counter[Digest]()
         self.protected: dict[Digest, int] = {}  # bytes of each file that eviction cannot get back
         self.reserved = 0  # their sum
+        self.on_change: Callable[[str], None] = lambda _: None  # an entry came or went
         self._departed = Recent[str, Entry]()
         self._store = store
         self._index = index
         self._load()
+        store.on_remove = self._lose
 
     def _load(self) -> None:
+        blobs, owners = self._store.blobs, self.owners
         for key, used, pinned, seconds in self._index.read("SELECT * FROM entries"):
             self.by_key[key] = Entry(key, used, bool(pinned), seconds, used)
-        for key, digest in self._index.read("SELECT entry, digest FROM uses").fetchall():
-            if (blob := self._store.blobs.get(digest)) and key in self.by_key:
-                self._join(self.by_key[key], blob.digest)
-            else:
-                self._index.write("DELETE FROM uses WHERE entry = ? AND digest = ?", key, digest)
-        for digest in self._store.blobs.keys() - self.owners.keys():
-            self._join(self._entry(UNCLAIMED), digest)
+        query = "SELECT entry, ifnull(group_concat(digest, ' '), '') FROM uses GROUP BY entry"
+        for key, digests in self._index.read(query):
+            entry = self.by_key.get(key)
+            for name in digests.split(" "):
+                if entry and (blob := blobs.get(name)):
+                    entry.files[digest := blob.digest] = None
+                    if digest in owners:
+                        owners[digest].append(entry)
+                    else:
+                        owners[digest] = [entry]
+                else:
+                    self._index.write("DELETE FROM uses WHERE entry = ? AND digest = ?", key, name)
+        if len(owners) < len(blobs):
+            for digest in blobs.keys() - owners.keys():
+                self._join(self._entry(UNCLAIMED), digest)
         for entry in list(self.by_key.values()):
-            self._drop_if_empty(entry)
+            if entry.pinned:
+                self._protect(entry)
+            elif not entry.files:
+                self._drop_if_empty(entry)
 
     def link(self, key: str, digest: Digest) -> Entry:
         """Count the file as part of the entry."""
@@ -89,6 +105,7 @@ class Entries:
         if not self.owners[digest]:
             del self.owners[digest]
         del entry.files[digest]
+        entry.whole = False
         self._index.write("DELETE FROM uses WHERE entry = ? AND digest = ?", entry.key, str(digest))
         self.reweigh(digest)
         self._drop_if_empty(entry)
@@ -100,6 +117,8 @@ class Entries:
 
     def tidy(self, digest: Digest) -> None:
         """Forget a file of which nothing was fetched, once nobody holds it."""
+        if digest in self._store.condemned:  # a repair will look for its owners
+            return
         blob = self._store.blobs.get(digest)
         if digest not in self.held and not (blob and (blob.verified or 1 in blob.claimed)):
             for entry in list(self.owners.get(digest, ())):
@@ -166,7 +185,22 @@ class Entries:
             self.reweigh(digest)
 
     def _entry(self, key: str) -> Entry:
-        return self.by_key.get(key) or self.by_key.setdefault(key, Entry(key))
+        if key not in self.by_key:
+            self.by_key[key] = Entry(key)
+            self.on_change(key)
+        return self.by_key[key]
+
+    def _protect(self, entry: Entry) -> None:
+        """As `reweigh` for each file of a safe entry, with no look at the file's other owners."""
+        for digest in entry.files:
+            if digest not in self.protected and (blob := self._store.blobs.get(digest)):
+                self.protected[digest] = blob.charged
+                self.reserved += blob.charged
+
+    def _lose(self, digest: Digest) -> None:
+        for entry in self.owners.get(digest, ()):
+            entry.whole = False
+        self.reweigh(digest)
 
     def _join(self, entry: Entry, digest: Digest) -> None:
         entry.files[digest] = None
@@ -183,3 +217,4 @@ class Entries:
         if not entry.files and not entry.pinned:
             self._departed.put(entry.key, self.by_key.pop(entry.key), math.inf)
             self._index.write("DELETE FROM entries WHERE key = ?", entry.key)
+            self.on_change(entry.key)

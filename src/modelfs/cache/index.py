@@ -1,120 +1,215 @@
-"""The SQLite index. Writes queue up for one thread, so a busy disk never stalls a reader."""
+"""The index: a SQLite database in memory, and the thread that keeps the disk in step with it.
+
+Nobody waits for the disk but those who flush. When the file is lost or damaged, or the disk
+takes no writes, nothing piles up: the file is written anew from memory as soon as it can be.
+"""
 
 import logging
 import os
 import queue
 import sqlite3
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import trio
 
-from modelfs.cache.folder import FORMAT
+from modelfs.cache import folder, salvage
+from modelfs.cache.records import Records
 from modelfs.errors import ModelfsError
 
 log = logging.getLogger(__name__)
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE revisions (
-    key TEXT PRIMARY KEY, restricted INTEGER NOT NULL, modified REAL NOT NULL,
-    size INTEGER NOT NULL, listing BLOB NOT NULL);
-CREATE TABLE refs (
-    name TEXT, rev TEXT, revision TEXT NOT NULL, newer TEXT, checked REAL NOT NULL,
-    PRIMARY KEY (name, rev)) WITHOUT ROWID;
-CREATE TABLE entries (
-    key TEXT PRIMARY KEY, last_used REAL NOT NULL, pinned INTEGER NOT NULL, seconds REAL
-) WITHOUT ROWID;
-CREATE TABLE uses (entry TEXT, digest TEXT, PRIMARY KEY (entry, digest)) WITHOUT ROWID;
-CREATE TABLE partials (name TEXT PRIMARY KEY, blocks BLOB NOT NULL);
-CREATE TABLE engines (
-    hash TEXT PRIMARY KEY, spec TEXT NOT NULL, state TEXT NOT NULL, log BLOB NOT NULL);
-CREATE TABLE anchors (id INTEGER PRIMARY KEY, path TEXT NOT NULL, version TEXT NOT NULL);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+T = TypeVar("T")
+
+_RETRY = 5  # seconds between tries at a disk that takes no writes
 # Together these keep the write-ahead log within the slack that the budget leaves for it.
 _BATCH = 48
 _PRAGMAS = """
-PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA wal_autocheckpoint = 48;
 PRAGMA journal_size_limit = 262144;
 """
+_FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError)
 
 _Write = tuple[str, tuple[object, ...]]
 
 
 class Index:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "index.db"
-        self._queue: queue.SimpleQueue[_Write | Future[None] | None] = queue.SimpleQueue()
-        self._unwritten: list[_Write] = []
-        try:
-            self._writer = sqlite3.connect(self._path, check_same_thread=False)
-            self._writer.executescript(_PRAGMAS)
-            if self._writer.execute("PRAGMA user_version").fetchone()[0] == 0:
-                self._writer.executescript(_SCHEMA)
-            self._reader = sqlite3.connect(self._path, check_same_thread=False)
-        except sqlite3.Error as error:
-            raise ModelfsError(
-                f"cannot open the index {self._path}: {error}",
-                "if damaged, move index.db* away: cached files stay, pins and engine specs go",
-            ) from None
+    def __init__(self, cache: Path) -> None:
+        self._cache = cache
+        self._path = cache / "index.db"
+        self._queue: queue.SimpleQueue[_Write | Callable[[], None] | None] = queue.SimpleQueue()
+        self._batch: list[_Write] = []
+        self._lock = threading.Lock()  # of the database in memory; never held for the disk
+        self._memory, faithful, damage = salvage.load(self._path)
+        self._records = Records(cache, self._memory, self._lock)
+        restored = self._records.restore(every=not faithful)
+        if damage or (restored and not faithful):
+            log.warning(
+                "rebuilding the index (%s) with the help of %d records",
+                damage or "it is missing",
+                restored,
+            )
+        self._behind = bool(restored) or not faithful  # the file must be written anew
+        self._file: sqlite3.Connection | None = None
+        self._inodes = self._identify()
+        self._failure: ModelfsError | None = None
+        self._retry_at = 0.0
         self._thread = threading.Thread(target=self._work, name="index", daemon=True)
         self._thread.start()
 
-    def read(self, sql: str, *values: object) -> sqlite3.Cursor:
-        """Rows as of the last commit: queued writes do not show."""
-        return self._reader.execute(sql, values)
+    def read(self, sql: str, *values: object) -> list[Any]:
+        """Rows from memory. Writes that are still queued do not show."""
+        with self._lock:
+            return self._memory.execute(sql, values).fetchall()
 
     def write(self, sql: str, *values: object) -> None:
         self._queue.put((sql, values))
 
     async def flush(self) -> None:
         """Return once every earlier write is durable."""
-        done: Future[None] = Future()
-        self._queue.put(done)
-        await trio.to_thread.run_sync(done.result, abandon_on_cancel=True)
+        if failure := await self._ask(self._commit):
+            raise failure.with_traceback(None)
+
+    async def audit(self) -> int:
+        """Read the file and the records back, and mend them. Gives the number that needed it."""
+        return await self._ask(self._audit)
 
     def size(self) -> int:
+        """With room for a second copy while one has to be written."""
         total = 0
         for suffix in ("", "-wal", "-shm"):
             with suppress(FileNotFoundError):
                 total += os.stat(f"{self._path}{suffix}").st_size
-        return total
+        return total * (2 if self._behind else 1) + self._records.size
 
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join()
-        self._reader.close()
-        self._writer.close()
+        self._close_file()
+        self._memory.close()
+
+    async def _ask(self, work: Callable[[], T]) -> T:
+        done: Future[T] = Future()
+        self._queue.put(lambda: done.set_result(work()))
+        return await trio.to_thread.run_sync(done.result, abandon_on_cancel=True)
 
     def _work(self) -> None:
+        self._commit()
         while True:
-            job = self._queue.get()
-            if isinstance(job, tuple):
-                self._unwritten.append(job)
-                if len(self._unwritten) % _BATCH and not self._queue.empty():
-                    continue
-            error = self._commit()
-            if job is None:
-                return
-            if isinstance(job, Future):
-                job.set_exception(error) if error else job.set_result(None)
+            with suppress(queue.Empty):
+                job = self._queue.get(timeout=_RETRY if self._failure else None)
+                if job is None:
+                    break
+                self._apply(*job) if isinstance(job, tuple) else job()
+            if self._failure:
+                due = time.monotonic() >= self._retry_at
+            else:
+                due = len(self._batch) >= _BATCH or (bool(self._batch) and self._queue.empty())
+            if due:
+                self._commit()
+        self._commit()
+
+    def _apply(self, sql: str, values: tuple[object, ...]) -> None:
+        try:
+            with self._lock:
+                self._memory.execute(sql, values)
+        except Exception:
+            return log.exception("internal error")
+        if not self._failure:
+            self._batch.append((sql, values))
 
     def _commit(self) -> ModelfsError | None:
-        """Writes that a full disk turns down stay queued, in order, for the next commit."""
+        batch, self._batch = self._batch, []
         try:
-            with self._writer:
-                for sql, values in self._unwritten:
-                    self._writer.execute(sql, values)
-        except sqlite3.Error as cause:
-            error = ModelfsError(f"cannot write the index: {cause}", "check the cache's disk")
-            log.warning("%s", error)
-            return error
-        self._unwritten.clear()
+            if not self._behind:
+                try:
+                    self._append(batch)
+                except _FAULTS as cause:
+                    log.warning("writing the index anew: %s", _words(cause))
+                    self._behind = True
+            if self._behind:
+                self._rewrite()
+        except _FAULTS as cause:
+            self._retry_at = time.monotonic() + _RETRY
+            logged, self._failure = (
+                self._failure,
+                ModelfsError(
+                    f"cannot write the index: {_words(cause)}",
+                    "check the cache's disk; cached models stay readable",
+                ),
+            )
+            if not logged:
+                log.warning("%s", self._failure)
+            return self._failure
+        if self._failure:
+            log.info("the index is saved again")
+        self._failure = None
         return None
+
+    def _append(self, batch: list[_Write]) -> None:
+        if self._identify() != self._inodes:
+            raise sqlite3.DatabaseError("somebody removed or replaced its files")
+        self._records.save()
+        if not batch:
+            return
+        if not self._file:
+            self._file = sqlite3.connect(self._path, check_same_thread=False)
+            self._file.executescript(_PRAGMAS)
+        with self._file:
+            for sql, values in batch:
+                self._file.execute(sql, values)
+        self._inodes = self._identify()
+
+    def _rewrite(self) -> None:
+        folder.furnish(self._cache)
+        if not self._failure:
+            self._records.audit()
+        self._records.save()
+        with self._lock:
+            image = self._memory.serialize()
+        folder.write(draft := self._cache / "index.new", image)
+        self._close_file()
+        for suffix in ("-wal", "-shm"):  # the old file's log must never meet the new file
+            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        folder.sync(self._cache)
+        draft.rename(self._path)
+        folder.sync(self._cache)
+        self._inodes, self._behind = self._identify(), False
+
+    def _audit(self) -> int:
+        if self._commit():
+            return 0
+        self._close_file()
+        self._inodes = self._identify()
+        on_disk = salvage.load(self._path)
+        on_disk.database.close()
+        self._behind = not on_disk.faithful
+        damaged = self._behind + self._records.audit()
+        self._commit()
+        return damaged
+
+    def _close_file(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def _identify(self) -> list[int]:
+        """Writes to a file that has lost its name would succeed, and be lost."""
+        inodes = []
+        for path in (self._cache / "records", self._path, f"{self._path}-wal"):
+            try:
+                inodes.append(os.stat(path).st_ino)
+            except OSError:
+                inodes.append(0)
+        return inodes
+
+
+def _words(cause: Exception) -> str:
+    return getattr(cause, "strerror", None) or str(cause)

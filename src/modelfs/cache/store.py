@@ -11,45 +11,71 @@ Write order, so that a power cut never turns a hole into zeros:
 import os
 import re
 import secrets
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 
 import trio
 
 from modelfs.cache.blob import Blob, block_count, disk_cost
-from modelfs.cache.folder import sync
+from modelfs.cache.folder import furnish, names, sync
 from modelfs.cache.index import Index
 from modelfs.digest import PATTERN, Digest
+
+NOTHING_UNSAVED: Mapping[str, Iterable[int]] = MappingProxyType({})
 
 _PARTIAL = re.compile(rf"({PATTERN.pattern})\.[0-9a-f]{{16}}", re.ASCII)
 
 
 class Store:
-    def __init__(self, folder: Path, index: Index) -> None:
+    def __init__(
+        self, folder: Path, index: Index, unsaved: Mapping[str, Iterable[int]] = NOTHING_UNSAVED
+    ) -> None:
+        """`unsaved` has, by a partial file's name, blocks that a crash left in the page cache."""
         self.folder = folder
         self.blobs: dict[Digest, Blob] = {}
         self.used = 0
+        self.condemned: set[Digest] = set()  # files of which a copy has failed a check
+        self.on_remove: Callable[[Digest], None] = lambda _: None
         self._unwritten = 0
         self._index = index
         self._whole, self._partial = f"{folder}/blobs", f"{folder}/partial"
         self._syncs = trio.CapacityLimiter(8)
         self._closer = ThreadPoolExecutor(1, "evict")
         self._closing: dict[Blob, int] = {}  # deleted, with bytes that the disk is yet to get back
-        self._load()
+        self._undeleted: set[str] = set()  # paths of bad files on a disk that was read-only
+        self._load_whole()
+        self._load_partial(unsaved)
 
-    def _load(self) -> None:
-        for name in filter(PATTERN.fullmatch, os.listdir(self._whole)):
-            digest = Digest(name)
-            self._register(Blob(digest, f"{self._whole}/{name}"), disk_cost(digest.size))
+    def _load_whole(self) -> None:
+        found, prefix = list(filter(PATTERN.fullmatch, names(self._whole))), f"{self._whole}/"
+        digests = list(map(Digest, found))
+        costs = [disk_cost(int(name.rpartition("-")[2])) for name in found]
+        blobs = map(Blob, digests, map(prefix.__add__, found), costs)
+        self.blobs.update(zip(digests, blobs, strict=True))
+        self.used = sum(costs)
+
+    def _load_partial(self, unsaved: Mapping[str, Iterable[int]]) -> None:
         saved = dict(self._index.read("SELECT name, blocks FROM partials"))
-        for match in filter(None, map(_PARTIAL.fullmatch, os.listdir(self._partial))):
-            digest, path = Digest(match[1]), f"{self._partial}/{match[0]}"
-            if match[0] in saved and digest not in self.blobs:
-                blob = Blob(digest, path, saved.pop(match[0]))
-                self._register(blob, disk_cost(os.stat(path).st_blocks * 512))
-            else:
-                os.unlink(path)
+        found = sorted(names(self._partial), key=lambda name: name not in unsaved)
+        for match in filter(None, map(_PARTIAL.fullmatch, found)):
+            name, digest, path = match[0], Digest(match[1]), f"{self._partial}/{match[0]}"
+            status, count = os.stat(path), block_count(digest.size)
+            wanted = digest not in self.blobs and (name in saved or name in unsaved)
+            if not wanted or status.st_size != digest.size:
+                self._delete(path)
+                continue
+            have = saved.pop(name, b"")
+            if len(have) != count or 0 not in have or not {0, 1}.issuperset(have):
+                have = bytes(count)
+            blob = Blob.partial(digest, path, have)
+            for block in unsaved.get(name, ()):
+                if 0 <= block < count and not blob.claimed[block]:
+                    blob.claimed[block] = 1
+                    blob.add(block)
+            self._register(blob, disk_cost(status.st_blocks * 512))
         for name in saved:
             self._forget_partial(name)
 
@@ -59,20 +85,33 @@ class Store:
             with suppress(FileNotFoundError):
                 if os.stat(blob.path).st_size == digest.size:
                     return blob
-            self.remove(blob)
+            self._delete(blob.path)
+            self._forget(blob)
         return None
 
+    def condemn(self, blob: Blob) -> None:
+        """Drop a file that failed a check. Handles that read through the daemon fail from now."""
+        self.condemned.add(blob.digest)
+        self._delete(blob.path)
+        self._forget(blob)
+        blob.verified = False
+
+    def draft(self, digest: Digest) -> str:
+        """A new path for a file that is on its way in. The next start deletes what is left."""
+        self._tidy()
+        return f"{self._partial}/{digest}.{secrets.token_hex(8)}"
+
     def begin(self, digest: Digest) -> Blob:
-        path = self._new_name(digest)
+        path = self.draft(digest)
         with open(path, "xb") as file:
             file.truncate(digest.size)
-        blob = Blob(digest, path, bytes(block_count(digest.size)))
+        blob = Blob.partial(digest, path, bytes(block_count(digest.size)))
         self._register(blob, disk_cost(0))
         return blob
 
     def adopt(self, digest: Digest, file: Path) -> None:
         """Take in a file that was made in the cache folder. It is durable once it is saved."""
-        os.rename(file, path := self._new_name(digest))
+        os.rename(file, path := self.draft(digest))
         blob = Blob(digest, path)
         blob.published = False
         self._register(blob, disk_cost(digest.size))
@@ -102,6 +141,7 @@ class Store:
             return
         name = os.path.basename(blob.path)
         if verified:
+            self._tidy()
             os.rename(blob.path, target := f"{self._whole}/{blob.digest}")
             blob.path, blob.published = target, True
             self._forget_partial(name)
@@ -109,11 +149,13 @@ class Store:
             self._index.write("INSERT OR REPLACE INTO partials VALUES (?, ?)", name, have)
 
     async def save_all(self) -> None:
+        self._delete_again()
         for blob in [blob for blob in self.blobs.values() if not blob.published]:
             if blob.unsaved or blob.verified:
                 await self.save(blob)
 
     async def sync_names(self) -> None:
+        self._tidy()
         await trio.to_thread.run_sync(sync, self._whole, abandon_on_cancel=True)
 
     def remove(self, blob: Blob) -> None:
@@ -128,12 +170,7 @@ class Store:
                 if descriptor is not None:
                     self._closing[blob] = blob.charged - blob.unwritten
                     self._closer.submit(self._close, blob, descriptor)
-        blob.discarded = True
-        del self.blobs[blob.digest]
-        self._charge(blob, -blob.charged)
-        self._expect(blob, -blob.unwritten)
-        if not blob.published:
-            self._forget_partial(os.path.basename(blob.path))
+        self._forget(blob)
 
     async def freed(self) -> None:
         """Return once the disk has the space of every removed file back."""
@@ -141,11 +178,19 @@ class Store:
 
     def overhead(self) -> int:
         """What the folder holds besides content."""
-        return self._index.size() + os.stat(self._whole).st_size + os.stat(self._partial).st_size
+        total = self._index.size()
+        for path in (self._whole, self._partial):
+            with suppress(FileNotFoundError):
+                total += os.stat(path).st_size
+        return total
 
     def disk(self) -> tuple[int, int]:
         """The disk's size, and what will be free once pending writes and removals are done."""
-        stat = os.statvfs(self.folder)
+        try:
+            stat = os.statvfs(self.folder)
+        except FileNotFoundError:
+            furnish(self.folder)
+            stat = os.statvfs(self.folder)
         free = stat.f_bavail * stat.f_frsize - self._unwritten + sum(self._closing.copy().values())
         return stat.f_blocks * stat.f_frsize, free
 
@@ -153,11 +198,36 @@ class Store:
         os.close(descriptor)
         self._closing.pop(blob, None)
 
-    def _new_name(self, digest: Digest) -> str:
-        return f"{self._partial}/{digest}.{secrets.token_hex(8)}"
+    def _tidy(self) -> None:
+        """Call before a new name is made."""
+        self._delete_again()
+        if not (os.path.isdir(self._whole) and os.path.isdir(self._partial)):
+            furnish(self.folder)
+
+    def _delete(self, path: str) -> None:
+        """For a file that must not be used, even where it cannot be deleted yet."""
+        try:
+            Path(path).unlink(missing_ok=True)
+        except OSError:
+            self._undeleted.add(path)
+
+    def _delete_again(self) -> None:
+        paths, self._undeleted = self._undeleted, set()
+        for path in paths:
+            self._delete(path)
+
+    def _forget(self, blob: Blob) -> None:
+        blob.discarded = True
+        del self.blobs[blob.digest]
+        self._charge(blob, -blob.charged)
+        self._expect(blob, -blob.unwritten)
+        if not blob.published:
+            self._forget_partial(os.path.basename(blob.path))
+        self.on_remove(blob.digest)
 
     def _register(self, blob: Blob, cost: int) -> None:
         self.blobs[blob.digest] = blob
+        blob.replaces_bad = blob.digest in self.condemned
         self._charge(blob, min(cost, disk_cost(blob.digest.size)))
 
     def _charge(self, blob: Blob, size: int) -> None:

@@ -81,11 +81,11 @@ def _release(tree: Tree, entry: Entry, target: Target) -> list[Hold]:
 
 
 def kept_open(holds: list[Hold]) -> list[messages.Kept]:
-    holders = sorted({(hold.path, _process(hold.pid)) for hold in holds})
+    holders = sorted({(hold.path, holder(hold.pid)) for hold in holds})
     return [messages.Kept(path, f"open in {who}") for path, who in holders]
 
 
-def _process(thread: int) -> str:
+def holder(thread: int) -> str:
     if thread == os.getpid():
         return "a build"
     if not (status := processes.status(thread)):

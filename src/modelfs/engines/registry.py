@@ -25,6 +25,9 @@ class State(msgspec.Struct):
     running: bool = False  # found at start, it means that the daemon died
 
 
+_SPEC, _STATE = msgspec.json.Decoder(Spec), msgspec.json.Decoder(State)
+
+
 @dataclass(eq=False)
 class Engine:
     spec: Spec
@@ -47,12 +50,16 @@ class Registry:
     def __init__(self, cache: Cache) -> None:
         self.engines: dict[str, Engine] = {}
         self._cache = cache
-        for spec, state, end in cache.index.read("SELECT spec, state, length(log) FROM engines"):
-            engine = Engine(
-                msgspec.json.decode(spec, type=Spec), msgspec.json.decode(state, type=State)
-            )
-            engine.log_end = end
+        self._of_repo: dict[str, set[Engine]] = {}  # may hold some that have changed repo
+        query = "SELECT hash, spec, state, length(log) FROM engines"
+        for key, spec, state, end in cache.index.read(query):
+            try:
+                engine = Engine(_SPEC.decode(spec), _STATE.decode(state), log_end=end)
+            except msgspec.DecodeError:  # and it has no record
+                cache.index.write("DELETE FROM engines WHERE hash = ?", key)
+                continue
             self.engines[engine.spec.hash] = engine
+            self._of_repo.setdefault(engine.spec.repo, set()).add(engine)
         cache.catalog.on_restrict = self._restrict
 
     def add(self, spec: Spec, restricted: bool, *, replace: bool) -> Engine:
@@ -78,6 +85,7 @@ class Registry:
 
     def save(self, engine: Engine) -> None:
         if self.engines.get(engine.spec.hash) is engine:
+            self._of_repo.setdefault(engine.spec.repo, set()).add(engine)
             self._cache.index.write(
                 "INSERT INTO engines VALUES (?1, ?2, ?3, x'') "
                 "ON CONFLICT DO UPDATE SET spec = ?2, state = ?3",
@@ -100,6 +108,7 @@ class Registry:
 
     def forget(self, engine: Engine) -> None:
         del self.engines[engine.spec.hash]
+        self._of_repo[engine.spec.repo].discard(engine)
         self._cache.index.write("DELETE FROM engines WHERE hash = ?", engine.spec.hash)
 
     def entry(self, engine: Engine) -> Entry | None:
@@ -114,10 +123,10 @@ class Registry:
         cache, entry = self._cache, self.entry(engine)
         if not entry or not (revision := cache.catalog.revisions.get(entry.key)):
             return None
-        digests = (file.digest for file in cache.catalog.listing(revision).files)
-        return (
-            revision if all(d in entry.files and d in cache.store.blobs for d in digests) else None
-        )
+        if not entry.whole:
+            digests = (file.digest for file in cache.catalog.listing(revision).files)
+            entry.whole = all(d in entry.files and d in cache.store.blobs for d in digests)
+        return revision if entry.whole else None
 
     def evict(self, engine: Engine) -> list[Hold]:
         """Remove its files, unless some are held: then return those holds."""
@@ -128,7 +137,7 @@ class Registry:
         return []
 
     def _restrict(self, repo: str, commit: str, restricted: bool) -> None:
-        for engine in self.engines.values():
+        for engine in self._of_repo.get(repo, ()):
             concerned = engine.spec.repo == repo and (restricted or engine.spec.commit == commit)
             if concerned and engine.state.restricted != restricted:
                 engine.state.restricted = restricted

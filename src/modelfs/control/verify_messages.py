@@ -1,0 +1,25 @@
+"""What `verify` sends and gets. The protocol is in `messages`."""
+
+from msgspec import Struct
+
+
+class Verify(Struct, tag=True):
+    """Answered by `Verified`."""
+
+    repair: bool = False
+
+
+class BadFile(Struct):
+    digest: str
+    fault: str  # "corrupt", "unreadable", or "missing" for one that was deleted or cut
+    paths: list[str]  # below the mount
+    holders: list[str]  # processes that had it open
+    repaired: bool = False
+    error: str | None = None  # why the repair failed
+
+
+class Verified(Struct):
+    files: int
+    size: int
+    bad: list[BadFile]
+    index_files_mended: int
