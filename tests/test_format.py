@@ -56,7 +56,8 @@ def fs(request, mount, hub):
 def test_models_and_pins_need_no_network(fs):
     assert (fs.model("acme/tiny") / "config.json").read_bytes() == b"config"
     assert (fs.model("tiny", "refs/pr/4") / "sub/model.safetensors").read_bytes() == b"weights 2"
-    found = {(m["repo"], m["refs"][0]["name"]): (m["pinned"], m["private"]) for m in fs.json("ls")}
+    fetched = [model for model in fs.json("ls") if not model["imported"]]
+    found = {(m["repo"], m["refs"][0]["name"]): (m["pinned"], m["private"]) for m in fetched}
     assert found == {
         ("acme/tiny", "main"): (True, False),
         ("acme/tiny", "refs/pr/4"): (False, False),
@@ -84,6 +85,19 @@ def test_pins_engines_and_privacy_outlive_the_index(fs):
     assert sorted((e["hash"], e["state"], e["pinned"]) for e in fs.json("engine", "ls")) == sorted(
         (e["hash"], e["state"], e["pinned"]) for e in before
     )
+
+
+@pytest.mark.parametrize("fs", FIXTURES[1:], indirect=True, ids=lambda path: path.name)
+@pytest.mark.parametrize("index", ["kept", "lost"])
+def test_imports_stay_imports(fs, index):
+    if index == "lost":
+        fs.stop()
+        (fs.cache / "index.db").unlink()
+        fs.start()
+    assert (fs.model("me/folder") / "weights").read_bytes() == b"mine"
+    assert (fs.model("acme/snapshot", "1" * 40) / "config.json").read_bytes() == b"part"
+    found = {m["repo"]: m["private"] for m in fs.json("ls") if m["imported"]}
+    assert found == {"me/folder": False, "acme/snapshot": True}
 
 
 def tables(folder):

@@ -1,5 +1,6 @@
 """The files of one revision: checked, numbered and immutable."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable
 
@@ -35,7 +36,7 @@ class Listing:
 
     def _add(self, file: Item) -> None:
         parts = file.path.split("/")
-        if not _is_safe(file.path, parts):
+        if not is_safe_path(file.path):
             raise Corrupt(f"the path {file.path[:200]!r}")
         folder = self.children[ROOT]
         for depth, part in enumerate(parts[:-1], 1):
@@ -65,8 +66,15 @@ class Listing:
         return number
 
     def pack(self) -> bytes:
+        return zlib.compress(self._encode(), 1)
+
+    def fingerprint(self) -> str:
+        """The same for the same files, on any host."""
+        return hashlib.sha256(self._encode()).hexdigest()
+
+    def _encode(self) -> bytes:
         rows = [(file.path, file.size, str(file.digest or "")) for file in self.files]
-        return zlib.compress(msgspec.msgpack.encode(rows), 1)
+        return msgspec.msgpack.encode(rows)
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Listing":
@@ -74,7 +82,7 @@ class Listing:
         return cls(Item(path, size, Digest(key) if key else None) for path, size, key in rows)
 
 
-def _is_safe(path: str, parts: list[str]) -> bool:
+def is_safe_path(path: str) -> bool:
     try:
         encoded = path.encode()
     except UnicodeEncodeError:
@@ -83,5 +91,5 @@ def _is_safe(path: str, parts: list[str]) -> bool:
         len(encoded) <= MAX_PATH
         and b"\0" not in encoded
         and max(map(len, encoded.split(b"/"))) <= MAX_NAME
-        and {"", ".", ".."}.isdisjoint(parts)
+        and {"", ".", ".."}.isdisjoint(path.split("/"))
     )

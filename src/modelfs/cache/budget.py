@@ -9,6 +9,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from modelfs.cache import eviction, worth
 from modelfs.cache.blob import Blob, disk_cost
@@ -43,6 +44,7 @@ class Budget:
         self._entries = entries
         self._mapped = mapped
         self._promised = 0
+        self._off_disk = 0  # promised out of the limit alone
         self.link_rate = 100e6  # bytes a second, until the scheduler has measured it
         self._last_ceiling = 0  # spares each warm open the measuring
         self._largest_record = 0
@@ -116,24 +118,33 @@ class Budget:
         self._entries.reweigh(blob.digest)
 
     def promise(self, size: int) -> None:
-        """Set room aside for the index or a build to grow into. A negative size gives it back."""
+        """Set room aside for a build or a copy to grow into. A negative size gives it back."""
         if size > 0:
             self._make_spare_room(size, self._groups())
         self._promised += size
 
-    def promise_listing(self, size: int) -> int:
-        """Promise room for a listing on its way into the index, and say how much that is.
+    @contextmanager
+    def promised(self, size: int, *, disk: bool = True) -> Iterator[None]:
+        """Without `disk`, only the limit counts, and nothing is evicted for the disk's floor."""
+        if disk:
+            self.promise(size)
+        else:
+            self.require(size, disk=False)
+            if (need := self._store.used + size - self._ceiling()) > 0:
+                self._evict(self._victims(self._groups(), need)[0])
+            self._off_disk += size
+        try:
+            yield
+        finally:
+            if disk:
+                self._promised -= size
+            else:
+                self._off_disk -= size
 
-        Only the limit counts: a look at a name evicts nothing for a disk that others have filled.
-        """
-        room = 4 * size + 4096  # in the index, in its log, in a record and in the record's draft
-        if self._entries.reserved + room > self._ceiling():
-            raise self._no_room(room)
-        if (need := self._store.used + room - self._ceiling()) > 0:
-            self._evict(self._victims(self._groups(), need)[0])
-        self._promised += room
-        self.allow_for_record(size)
-        return room
+    def require(self, size: int, *, disk: bool = True) -> None:
+        """Raise NoSpace unless eviction could make this much room."""
+        if self._entries.reserved + size > (self._capacity() if disk else self._ceiling()):
+            raise self._no_room(size, disk=disk)
 
     def allow_for_record(self, size: int) -> None:
         """A pin may copy a listing of this size at any time."""
@@ -145,7 +156,7 @@ class Budget:
 
     def _ceiling(self) -> int:
         """Bytes of content that the limit allows."""
-        slack = SLACK + self._largest_record
+        slack = SLACK + self._largest_record + self._off_disk
         self._last_ceiling = self.limit - self._store.overhead() - self._promised - slack
         return self._last_ceiling
 
@@ -156,8 +167,7 @@ class Budget:
 
     def _make_spare_room(self, size: int, groups: Iterable[Group]) -> None:
         """Room for bytes that nobody was promised, so never out of an open file's share."""
-        if self._entries.reserved + size > self._capacity():
-            raise self._no_room(size)
+        self.require(size)
         self._make_room(size, groups)
 
     def _make_room(self, size: int, groups: Iterable[Group]) -> None:
@@ -179,7 +189,7 @@ class Budget:
             entries.append(entry)
             if entry is colder_than:
                 return
-            if not entry.holds and not entry.pinned:
+            if not entry.holds and not entry.is_safe:
                 yield entry, [digest for digest in entry.files if digest not in protected]
         for entry in entries:
             if entry.holds and not entry.is_safe:
@@ -219,9 +229,11 @@ class Budget:
             freed = format_size(before - self._store.used)
             log.info("evicted %s of %s", freed, entry.key.lstrip("/") or "unclaimed files")
 
-    def _no_room(self, need: int) -> NoSpace:
+    def _no_room(self, need: int, *, disk: bool = True) -> NoSpace:
         taken = f"{format_size(self._entries.reserved)} is open or pinned"
-        if self._capacity() < self._ceiling():
+        if any(entry.imported for entry in self._entries.by_key.values()):
+            taken += ", imports included"
+        if disk and self._capacity() < self._ceiling():
             free = format_size(max(0, self._store.disk()[1]))
             return NoSpace(
                 f"no room for {format_size(need)}: the cache's disk has {free} free, "

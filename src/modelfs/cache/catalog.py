@@ -28,10 +28,11 @@ def engine_key(engine: str, build: str) -> str:
 class Revision:
     """An immutable set of files: a repo's commit, or one build of an engine."""
 
-    key: str  # <repo>@<commit>, which also names its entry in the cache
+    key: str  # <repo>@<commit>[+<part>], which also names its entry in the cache
     restricted: bool  # gated or private
     modified: float
     size: int
+    imported: str = ""  # "snapshot" or "folder", for as long as it cannot be had again
     packed: bytes | None = None  # the listing, once it has been read from the index
     refs: set["Ref"] = field(default_factory=set)  # that lead here
 
@@ -41,7 +42,12 @@ class Revision:
 
     @property
     def commit(self) -> str:
-        return self.key.partition("@")[2]
+        return self.key.partition("@")[2].partition("+")[0]
+
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether it lists only the part of its commit that was imported."""
+        return "+" in self.key.partition("@")[2]
 
     @property
     def engine(self) -> str | None:
@@ -74,7 +80,7 @@ class Catalog:
     def __init__(self, index: Index, entries: Entries, budget: Budget) -> None:
         self.revisions: dict[str, Revision] = {}
         self.refs: dict[str, dict[str, Ref]] = {}  # by lower-case name, then rev
-        self.repos: dict[str, dict[str, Revision]] = {}  # by lower-case id, then commit
+        self.repos: dict[str, dict[str, Revision]] = {}  # by lower-case id, then the key's rest
         # A forgotten revision may still be somebody's working directory or bind mount.
         self._alive = weakref.WeakValueDictionary[str, Revision]()
         self.on_restrict: Callable[[str, str, bool], None] = lambda *_: None
@@ -83,10 +89,10 @@ class Catalog:
         self._budget = budget
         self._unused = OrderedDict[str, None]()  # keys with no entry, the longest without first
         entries.on_change = self._note_use
-        for key, restricted, modified, size in index.read(
-            "SELECT key, restricted, modified, size FROM revisions ORDER BY rowid"
+        for key, restricted, modified, size, imported in index.read(
+            "SELECT key, restricted, modified, size, imported FROM revisions ORDER BY rowid"
         ):
-            self._register(Revision(key, bool(restricted), modified, size))
+            self._register(Revision(key, bool(restricted), modified, size, imported))
         budget.allow_for_record(index.read("SELECT max(length(listing)) FROM revisions")[0][0] or 0)
         for name, rev, key, newer, checked in index.read(
             "SELECT name, rev, revision, newer, checked FROM refs"
@@ -104,27 +110,43 @@ class Catalog:
         return name.lower() in self.refs or name.lower() in self.repos
 
     def named(self, name: str) -> list[Revision]:
-        """Every revision of the repo that this name, present or old, leads to."""
+        """Every revision of the repo that this name, present or old, leads to.
+
+        Of those of one commit, the first is the one to serve.
+        """
         refs = self.refs.get(name.lower(), {}).values()
         ids = dict.fromkeys([name.lower(), *(ref.revision.repo.lower() for ref in refs)])
-        return [revision for repo in ids for revision in self.repos.get(repo, {}).values()]
+        found = [revision for repo in ids for revision in self.repos.get(repo, {}).values()]
+        found.sort(key=lambda r: (not r.imported, not r.refs, r.is_snapshot))
+        return found
 
-    async def add(self, key: str, restricted: bool, modified: float, listing: Listing) -> Revision:
+    async def add(
+        self, key: str, restricted: bool, modified: float, listing: Listing, imported: str = ""
+    ) -> Revision:
         """Remember a revision, or replace its listing with one that withholds no hashes."""
         packed = listing.pack()
-        room = self._budget.promise_listing(len(packed))
-        try:
+        room = 4 * len(packed) + 4096  # in the index, its log, a record and that one's draft
+        # A look at a name evicts nothing for a disk that others have filled.
+        with self._budget.promised(room, disk=False):
+            self._budget.allow_for_record(len(packed))
             known = self.revisions.get(key) or self._alive.get(key)
             revision = known or Revision(key, restricted, modified, listing.size)
-            revision.packed, revision.size = packed, listing.size
+            revision.packed, revision.size, revision.imported = packed, listing.size, imported
+            if key not in self.revisions:  # it has had no news since it was forgotten
+                revision.restricted = restricted
             self._prune()
             self._store(revision)
             if room > 1 << 16:
                 with suppress(ModelfsError):  # the index has said that its disk takes no writes
                     await self._index.flush()
-        finally:
-            self._budget.promise(-room)
         return revision
+
+    def release(self, revision: Revision) -> None:
+        """Let an import be evicted, now that its files can be had elsewhere."""
+        if revision.imported and revision.key in self.revisions:
+            revision.imported = ""
+            self._entries.mark_imported(revision.key, False)
+            self._store(revision)
 
     def keep(self, revision: Revision) -> None:
         """Remember again a revision that is in use after it was forgotten."""
@@ -134,10 +156,13 @@ class Catalog:
     def restrict(self, repo: str, commit: str, restricted: bool) -> None:
         """A private repo closes all its commits. A public one opens only the commit that was seen,
         since its history may have been rewritten, or its name taken again."""
-        for revision in self.repos.get(repo.lower(), {}).values():
-            if restricted or revision.commit == commit:
+        known = self.repos.get(repo.lower(), {}).values()
+        for revision in known:
+            opens = revision.commit == commit and not revision.imported  # it may be another's
+            if opens or (restricted and revision.imported != "folder"):
                 self.restrict_one(revision, restricted)
-        self.on_restrict(repo, commit, restricted)
+        if restricted or not any(r.imported and r.commit == commit for r in known):
+            self.on_restrict(repo, commit, restricted)
 
     def restrict_one(self, revision: Revision, restricted: bool) -> None:
         if revision.restricted != restricted:
@@ -163,7 +188,9 @@ class Catalog:
         self._alive[revision.key] = self.revisions.pop(revision.key)
         self._note_use(revision.key)
         if not revision.engine:
-            _remove(self.repos, revision.repo.lower(), revision.commit)
+            _remove(self.repos, revision.repo.lower(), revision.key.partition("@")[2])
+        if revision.imported:
+            self._entries.mark_imported(revision.key, False)
         while revision.refs:
             ref = revision.refs.pop()
             _remove(self.refs, ref.name, ref.rev)
@@ -178,6 +205,8 @@ class Catalog:
 
     def _register(self, revision: Revision) -> None:
         self.revisions[revision.key] = revision
+        if revision.imported:
+            self._entries.mark_imported(revision.key, True)
         self._note_use(revision.key)
         repo, _, version = revision.key.partition("@")
         if repo[0] != "/":
@@ -193,7 +222,7 @@ class Catalog:
     def _store(self, revision: Revision) -> None:
         self._register(revision)
         key, packed = revision.key, self._packed(revision)
-        facts = revision.restricted, revision.modified, revision.size, ""
+        facts = revision.restricted, revision.modified, revision.size, revision.imported
         row = key, *facts, seal(key.encode(), packed), packed
         self._index.write("INSERT OR REPLACE INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
 

@@ -13,6 +13,7 @@ from modelfs.digest import Digest
 from modelfs.recent import Recent
 
 UNCLAIMED = ""  # the entry of files that a crash left with no other
+INTAKE = "/intake/"  # begins the key of files that are on their way in; it is never saved
 _SAVE_EVERY = 5  # seconds between writes of one entry's last use
 
 
@@ -25,12 +26,13 @@ class Entry:
     saved: float = 0  # the last use that the index has
     files: dict[Digest, None] = field(default_factory=dict)  # least recently opened first
     holds: set["Hold"] = field(default_factory=set)
+    imported: bool = False  # and so cannot be had again
     whole: bool = False  # found to have all its files, and has lost none since
 
     @property
     def is_safe(self) -> bool:
         """Whether even its closed files are safe from eviction."""
-        return self.pinned or (self.seconds is not None and bool(self.holds))
+        return self.pinned or self.imported or (self.seconds is not None and bool(self.holds))
 
 
 @dataclass(eq=False, slots=True)
@@ -155,6 +157,15 @@ class Entries:
             self.reweigh(digest)
         self._drop_if_empty(entry)
 
+    def mark_imported(self, key: str, imported: bool) -> None:
+        entry = self._entry(key)
+        entry.imported = imported
+        if imported:
+            return self._protect(entry)
+        for digest in entry.files:
+            self.reweigh(digest)
+        self._drop_if_empty(entry)
+
     def is_in_use(self, key: str, within: float) -> bool:
         """Whether a load may be under way. That outlasts the eviction of what it has read."""
         entry = self.by_key.get(key) or self._departed.get(key) or Entry(key)
@@ -205,16 +216,18 @@ class Entries:
     def _join(self, entry: Entry, digest: Digest) -> None:
         entry.files[digest] = None
         self.owners.setdefault(digest, []).append(entry)
-        if entry.pinned:
+        if entry.pinned or entry.imported:
             self.reweigh(digest)
 
     def _save(self, entry: Entry) -> None:
         entry.saved = entry.last_used
+        if entry.key.startswith(INTAKE):
+            return
         row = entry.key, entry.last_used, entry.pinned, entry.seconds
         self._index.write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", *row)
 
     def _drop_if_empty(self, entry: Entry) -> None:
-        if not entry.files and not entry.pinned:
+        if not entry.files and not entry.pinned and not entry.imported:
             self._departed.put(entry.key, self.by_key.pop(entry.key), math.inf)
             self._index.write("DELETE FROM entries WHERE key = ?", entry.key)
             self.on_change(entry.key)

@@ -59,6 +59,11 @@ class Work:
         return self.done == digest.size and digest.matches(hasher)
 
 
+def close(descriptor: int) -> None:
+    """In a thread, since closing a file of somebody else's filesystem may wait for it."""
+    _pool.submit(os.close, descriptor)
+
+
 def _give_way() -> None:
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)

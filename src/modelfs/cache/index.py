@@ -35,7 +35,6 @@ PRAGMA synchronous = FULL;
 PRAGMA wal_autocheckpoint = 48;
 PRAGMA journal_size_limit = 262144;
 """
-_FAULTS = (sqlite3.Error, OSError, UnicodeDecodeError)
 
 _Write = tuple[str, tuple[object, ...]]
 
@@ -44,6 +43,7 @@ class Index:
     def __init__(self, cache: Path) -> None:
         self._cache = cache
         self._path = cache / "index.db"
+        self._draft = cache / "index.new"
         self._queue: queue.SimpleQueue[_Write | Callable[[], None] | None] = queue.SimpleQueue()
         self._batch: list[_Write] = []
         self._lock = threading.Lock()  # of the database in memory; never held for the disk
@@ -97,10 +97,19 @@ class Index:
 
     async def _ask(self, work: Callable[[], T]) -> T:
         done: Future[T] = Future()
-        self._queue.put(lambda: done.set_result(work()))
+
+        def job() -> None:
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._queue.put(job)
         return await trio.to_thread.run_sync(done.result, abandon_on_cancel=True)
 
     def _work(self) -> None:
+        with suppress(OSError):
+            self._draft.unlink()
         self._commit()
         while True:
             with suppress(queue.Empty):
@@ -131,12 +140,12 @@ class Index:
             if not self._behind:
                 try:
                     self._append(batch)
-                except _FAULTS as cause:
+                except Exception as cause:
                     log.warning("writing the index anew: %s", _words(cause))
                     self._behind = True
             if self._behind:
                 self._rewrite()
-        except _FAULTS as cause:
+        except Exception as cause:
             self._retry_at = time.monotonic() + _RETRY
             logged, self._failure = (
                 self._failure,
@@ -174,12 +183,12 @@ class Index:
         self._records.save()
         with self._lock:
             image = self._memory.serialize()
-        folder.write(draft := self._cache / "index.new", image)
+        folder.write(self._draft, image)
         self._close_file()
         for suffix in ("-wal", "-shm"):  # the old file's log must never meet the new file
             Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         folder.sync(self._cache)
-        draft.rename(self._path)
+        self._draft.rename(self._path)
         folder.sync(self._cache)
         self._inodes, self._behind = self._identify(), False
 

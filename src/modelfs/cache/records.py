@@ -30,8 +30,11 @@ SELECT key, restricted, modified, size, imported, listing, coalesce(pinned, 0), 
 FROM revisions LEFT JOIN entries USING (key)
 WHERE (restricted OR imported != '' OR pinned OR seconds NOT NULL)"""
 _ENGINES = "SELECT hash, spec, state FROM engines WHERE 1"
-_WITHOUT_FILES = """SELECT key FROM entries
-WHERE (pinned OR seconds NOT NULL) AND NOT EXISTS (SELECT 1 FROM uses WHERE entry = key)"""
+_WITHOUT_FILES = """
+SELECT key FROM entries WHERE (pinned OR seconds NOT NULL)
+    AND NOT EXISTS (SELECT 1 FROM uses WHERE entry = key)
+UNION SELECT key FROM revisions AS r WHERE imported != ''
+    AND NOT EXISTS (SELECT 1 FROM entries JOIN uses ON entry = key WHERE key = r.key)"""
 _KEYS = {"revisions": "key", "refs": "revision", "entries": "key", "engines": "hash"}
 
 

@@ -116,6 +116,18 @@ class Store:
         blob.published = False
         self._register(blob, disk_cost(digest.size))
 
+    def publish(self, digest: Digest, draft: Path) -> None:
+        """Take in a draft that is checked and synced."""
+        os.rename(draft, path := f"{self._whole}/{digest}")
+        self._register(Blob(digest, path), disk_cost(digest.size))
+
+    def discard(self, draft: Path) -> None:
+        """Delete a draft, if it is still one. Freeing a large file takes seconds."""
+        with suppress(FileNotFoundError):
+            descriptor = os.open(draft, os.O_PATH)
+            self._delete(str(draft))
+            self._closer.submit(os.close, descriptor)
+
     def price(self, blob: Blob, blocks: range) -> int:
         """How much `used` grows when these blocks are claimed."""
         new = sum(blob.length(block) for block in blocks if not blob.claimed[block])

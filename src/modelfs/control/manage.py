@@ -7,7 +7,8 @@ from modelfs.cache.entries import Entry, Hold
 from modelfs.control import messages, report
 from modelfs.control.lookup import Target, find, find_all, require_trust
 from modelfs.control.server import Client
-from modelfs.errors import NotFound
+from modelfs.errors import BadInput, NotFound
+from modelfs.tree.branches import outlast_leases
 from modelfs.tree.root import Tree
 
 PINNED = "pinned; run modelfs unpin first"
@@ -34,11 +35,16 @@ async def remove(tree: Tree, request: messages.Remove, client: Client) -> messag
         if entry and entry.pinned:
             kept.append(messages.Kept(revision.path(), PINNED))
             continue
+        if revision.imported and target.path:
+            raise BadInput("an import is removed whole", "name the model, not a part of it")
+        if revision.imported and entry and entry.holds:  # its holder could not get the rest back
+            kept += kept_open(list(entry.holds))
+            continue
         holds = _release(tree, entry, target) if entry else []
         kept += kept_open(holds)
         if not holds and not target.path:
             cache.catalog.forget(revision)
-            removed.append(revision.key)
+            removed.append(f"{revision.repo}@{revision.commit}")
     return await finish_removal(tree, before, removed, kept)
 
 
@@ -60,6 +66,11 @@ async def refresh(tree: Tree, request: messages.Refresh, client: Client) -> mess
         old = place.revision
     except NotFound:
         place, old = (await find(tree, client, request.path)).place, None
+    if old and old.imported == "folder":
+        raise BadInput("this model was imported, and has no branch on the Hub", "import it again")
+    if old and old.is_snapshot:
+        old = await tree.imports.confirm(old)
+        await outlast_leases()
     new = await tree.branches.refresh(place.name, place.rev) if old else place.revision
     assert new
     tree.engine_tree.forget_links()

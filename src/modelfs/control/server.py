@@ -1,11 +1,12 @@
 """The daemon's end of the control socket."""
 
+import os
 import secrets
 import socket
 import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import trio
@@ -25,6 +26,7 @@ class Client:
     pid: int
     trusted: bool
     progress: Callable[[], tuple[int, int]] = lambda: (0, 0)
+    descriptors: list[int] = field(default_factory=list)  # sent along; open until it is answered
 
 
 Handler = Callable[[Request, Client], Awaitable[object]]
@@ -58,11 +60,13 @@ class Server:
         try:
             if self._clients[uid] > _MAX_CLIENTS:
                 raise Busy(f"this user already runs {_MAX_CLIENTS} commands", "wait for some")
-            answer: object = await _answer(stream, await _receive(stream), client, handle)
+            answer: object = await _answer(stream, await _receive(stream, client), client, handle)
         except Exception as error:
             answer = _failed(error)
         finally:
             self._clients[uid] -= 1
+            for descriptor in client.descriptors:
+                os.close(descriptor)
         await _send(stream, answer)
 
 
@@ -76,10 +80,24 @@ def _peer_groups(stream: trio.SocketStream) -> list[int]:
     return []
 
 
-async def _receive(stream: trio.SocketStream) -> Request:
-    line = bytearray()
-    with trio.move_on_after(_CLIENT_TIMEOUT), suppress(trio.BrokenResourceError):
-        while b"\n" not in line and (data := await stream.receive_some()):
+async def receive_with_descriptor(
+    connection: trio.socket.SocketType, descriptors: list[int] | None
+) -> bytes:
+    """A descriptor that comes along goes into an empty list. The kernel drops any other."""
+    room = socket.CMSG_LEN(4) if descriptors == [] else 0
+    data, ancillary, _, _ = await connection.recvmsg(1 << 16, room, socket.MSG_CMSG_CLOEXEC)
+    for level, kind, payload in ancillary:
+        if descriptors is not None and (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            descriptors += memoryview(payload).cast("i")
+    return data
+
+
+async def _receive(stream: trio.SocketStream, client: Client) -> Request:
+    line, descriptors = bytearray(), client.descriptors if client.trusted else None
+    with trio.move_on_after(_CLIENT_TIMEOUT), suppress(OSError):
+        while b"\n" not in line and (
+            data := await receive_with_descriptor(stream.socket, descriptors)
+        ):
             line += data
             if len(line) > MAX_REQUEST:
                 raise BadInput("the request is over 1 MiB")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from modelfs.cache import Cache
+from modelfs.cache.blob import disk_cost
 from modelfs.cache.catalog import Revision
 from modelfs.cache.entries import Entry, Hold
 from modelfs.engines.spec import Spec
@@ -71,7 +72,9 @@ class Registry:
         if engine is None:
             if len(self.engines) >= MAX_SPECS:
                 raise Busy(f"the host knows {MAX_SPECS:,} engines", "run modelfs engine forget")
-            engine = self.engines[spec.hash] = Engine(spec, State(restricted))
+            room = 2 * disk_cost(len(msgspec.json.encode(spec)))  # its row and its record
+            with self._cache.budget.promised(room, disk=False):
+                engine = self.engines[spec.hash] = Engine(spec, State(restricted))
         elif engine.state.restricted and not restricted:
             if self.is_in_use(engine, 0) or self.evict(engine):  # its manifest names the repo
                 return engine

@@ -1,0 +1,149 @@
+"""`import`: takes the files of many revisions in at once, and adds each when its files are in."""
+
+from collections import defaultdict
+from contextlib import closing
+
+import trio
+
+from modelfs.cache import hashing
+from modelfs.cache.blob import disk_cost
+from modelfs.cache.intake import Intake, Tally
+from modelfs.control.import_channel import Channel
+from modelfs.control.import_messages import (
+    Import,
+    Imported,
+    ImportedModel,
+    Skipped,
+    Source,
+    SourceFile,
+)
+from modelfs.control.lookup import require_trust
+from modelfs.control.server import Client
+from modelfs.digest import Digest
+from modelfs.errors import Corrupt, ModelfsError, as_error
+from modelfs.listing import Item, Listing
+from modelfs.tree.branches import outlast_leases
+from modelfs.tree.root import Tree
+
+
+async def import_(tree: Tree, request: Import, client: Client) -> Imported:
+    require_trust(tree, client, "import models")
+    with closing(Channel(client.descriptors)) as channel:
+        plan = await channel.plan(request.plan_size)
+        return await _Import(tree, client, channel, request.public).run(plan)
+
+
+class _Import:
+    def __init__(self, tree: Tree, client: Client, channel: Channel, public: bool) -> None:
+        self._tree = tree
+        self._cache = tree.cache
+        self._client = client
+        self._channel = channel
+        self._public = public
+        self._result = Imported([], [])
+        self._tally = Tally()
+        self._slots = trio.Semaphore(hashing.WORKERS)
+        self._turns = defaultdict[str, trio.Lock](trio.Lock)  # so that shared content is read once
+        self._sizes = {digest.size for digest in self._cache.store.blobs}
+        self._running: set[hashing.Work] = set()
+        self._done = 0
+        self._moved = False  # a name that readers may know
+
+    async def run(self, plan: list[Source]) -> Imported:
+        total = sum(file.size for source in plan for file in source.files)
+        self._client.progress = lambda: (self._done + sum(w.done for w in self._running), total)
+        async with trio.open_nursery() as nursery:
+            for number, source in enumerate(plan):
+                await nursery.start(self._source, number, source)
+        await self._cache.store.sync_names()
+        await self._cache.index.flush()
+        if self._moved:
+            self._tree.engine_tree.forget_links()
+            await outlast_leases()
+        result = self._result
+        result.models.sort(key=lambda model: (model.repo, model.commit))
+        result.copied, result.reflinked = self._tally.copied, self._tally.reflinked
+        return result
+
+    async def _source(
+        self, number: int, source: Source, task_status: trio.TaskStatus[None]
+    ) -> None:
+        """The next one starts when this one's last file has."""
+        items: list[Item] = []
+        failures: list[ModelfsError] = []
+
+        async def take(position: int, file: SourceFile) -> None:
+            self._running.add(work := hashing.Work())
+            try:
+                digest = await self._file(intake, number, position, file, work)
+                items.append(Item(file.path, file.size, digest))
+            except Corrupt as error:
+                self._skip(f"{source.folder}/{file.path}", error)
+            except Exception as error:
+                failures.append(as_error(error))
+            self._running.remove(work)
+            self._done += file.size
+            self._slots.release()
+
+        try:
+            with closing(Intake(self._cache, self._client.pid, self._tally)) as intake:
+                try:
+                    intake.expect(self._room_for(source))
+                except ModelfsError as error:
+                    failures.append(error)
+                async with trio.open_nursery() as nursery:
+                    for position, file in sorted(enumerate(source.files), key=lambda f: -f[1].size):
+                        if failures:
+                            self._done += file.size
+                        else:
+                            await self._slots.acquire()
+                            nursery.start_soon(take, position, file)
+                    task_status.started()
+                if failures:
+                    raise failures[0]
+                if items:
+                    await self._add(source, Listing(items))
+        except Exception as error:
+            self._skip(source.folder, as_error(error))
+
+    def _room_for(self, source: Source) -> int:
+        """A file with no hash is taken to be cached if one of its size is."""
+        safe = self._cache.entries.protected
+        costs = {
+            file.digests[0] if file.digests else file.path: disk_cost(file.size)
+            for file in source.files
+            if not any(digest in safe for digest in file.digests)
+            and (file.digests or file.size not in self._sizes)
+        }
+        return sum(costs.values())
+
+    async def _file(
+        self, intake: Intake, source: int, position: int, file: SourceFile, work: hashing.Work
+    ) -> Digest:
+        digests = list(map(Digest, file.digests))
+        async with self._turns[digests[0]] if digests else trio.Lock():
+            if digest := await intake.find(digests):
+                return digest
+            async with self._channel.open(source, position) as descriptor:
+                if not digests and file.size in self._sizes:
+                    digest = await intake.recognise(descriptor, file.size, work)
+                return digest or await intake.take(descriptor, file.size, digests, work)
+
+    async def _add(self, source: Source, listing: Listing) -> None:
+        imports, facts = self._tree.imports, (source.refs, listing, source.modified, self._public)
+        await self._cache.store.sync_names()
+        async with self._tree.imports.adding:
+            before = {r for r in self._cache.catalog.named(source.repo) if r.refs}
+            if source.commit:
+                revision = await imports.add_snapshot(source.repo, source.commit, *facts)
+            else:
+                revision = await imports.add_folder(source.repo, *facts)
+        self._moved |= bool(before - {revision})
+        refs = sorted({ref.rev for ref in revision.refs if not ref.fixed})
+        size = len(listing.files), listing.size
+        self._result.models.append(
+            ImportedModel(revision.repo, revision.commit, refs, *size, revision.restricted)
+        )
+
+    def _skip(self, path: str, error: ModelfsError) -> None:
+        self._result.skipped.append(Skipped(path, str(error), error.exit_code))
