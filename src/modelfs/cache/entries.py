@@ -94,7 +94,7 @@ class Entries:
             entry.last_used = time.time()
             self._save(entry)
         self._join(entry, digest)
-        self._index.write("INSERT OR IGNORE INTO uses VALUES (?, ?)", key, str(digest))
+        self._write("INSERT OR IGNORE INTO uses VALUES (?, ?)", key, str(digest))
         if (first := self.owners[digest][0]).key == UNCLAIMED:
             self.unlink(first, digest)
         return entry
@@ -108,7 +108,7 @@ class Entries:
             del self.owners[digest]
         del entry.files[digest]
         entry.whole = False
-        self._index.write("DELETE FROM uses WHERE entry = ? AND digest = ?", entry.key, str(digest))
+        self._write("DELETE FROM uses WHERE entry = ? AND digest = ?", entry.key, str(digest))
         self.reweigh(digest)
         self._drop_if_empty(entry)
 
@@ -221,13 +221,15 @@ class Entries:
 
     def _save(self, entry: Entry) -> None:
         entry.saved = entry.last_used
-        if entry.key.startswith(INTAKE):
-            return
         row = entry.key, entry.last_used, entry.pinned, entry.seconds
-        self._index.write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", *row)
+        self._write("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", *row)
+
+    def _write(self, sql: str, key: str, *values: object) -> None:
+        if not key.startswith(INTAKE):
+            self._index.write(sql, key, *values)
 
     def _drop_if_empty(self, entry: Entry) -> None:
         if not entry.files and not entry.pinned and not entry.imported:
             self._departed.put(entry.key, self.by_key.pop(entry.key), math.inf)
-            self._index.write("DELETE FROM entries WHERE key = ?", entry.key)
+            self._write("DELETE FROM entries WHERE key = ?", entry.key)
             self.on_change(entry.key)

@@ -1,10 +1,10 @@
-"""Reads whole files on every core, and gives way to the threads that serve readers."""
+"""Reads whole files on every core, in threads of its own, so that no reader queues behind it.
+
+They keep their priority: one that was starved while it had the interpreter lock would stall all.
+"""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import TypeVar
 
 import trio
@@ -15,6 +15,8 @@ from modelfs.scratch import scratch
 T = TypeVar("T")
 
 WORKERS = 2 * len(os.sched_getaffinity(0)) + 2  # so that the cores stay busy while some wait
+
+_threads = trio.CapacityLimiter(WORKERS)
 
 
 class Stopped(Exception):
@@ -30,11 +32,8 @@ class Work:
 
     async def run(self, function: Callable[[], T]) -> T:
         """When it is cancelled, the thread ends at its next chunk, and is not waited for."""
-        future = _pool.submit(function)
         try:
-            return await trio.to_thread.run_sync(
-                future.result, abandon_on_cancel=True, limiter=_waiters
-            )
+            return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=_threads)
         except trio.Cancelled:
             self._stopped = True
             raise
@@ -61,13 +60,4 @@ class Work:
 
 def close(descriptor: int) -> None:
     """In a thread, since closing a file of somebody else's filesystem may wait for it."""
-    _pool.submit(os.close, descriptor)
-
-
-def _give_way() -> None:
-    with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
-
-
-_pool = ThreadPoolExecutor(WORKERS, "hash", _give_way)
-_waiters = trio.CapacityLimiter(4 * WORKERS)
+    trio.lowlevel.start_thread_soon(lambda: os.close(descriptor), lambda _: None)

@@ -49,7 +49,7 @@ class Index:
         self._lock = threading.Lock()  # of the database in memory; never held for the disk
         self._memory, faithful, damage = salvage.load(self._path)
         self._records = Records(cache, self._memory, self._lock)
-        restored = self._records.restore(every=not faithful)
+        restored = self._records.restore(every=damage is not None)
         if damage or (restored and not faithful):
             log.warning(
                 "rebuilding the index (%s) with the help of %d records",

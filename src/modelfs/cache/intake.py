@@ -45,6 +45,7 @@ class Intake:
         self._key = f"{INTAKE}{secrets.token_hex(8)}"
         self._holds: list[Hold] = []
         self._expected = 0
+        self._may_clone = True
 
     def expect(self, room: int) -> None:
         """Raise NoSpace, with nothing evicted, unless the limit leaves this much."""
@@ -74,11 +75,14 @@ class Intake:
         try:
             self._count(-min(cost, self._expected))
             with _reading():
-                with cache.budget.promised(cost, disk=False):
-                    digest = await work.run(partial(_clone, work, source, draft, size, digests))
+                digest = None
+                if self._may_clone:
+                    with cache.budget.promised(cost, disk=False):
+                        digest = await work.run(partial(_clone, work, source, draft, size, digests))
                 if digest:
                     self._tally.reflinked += size
                 else:
+                    self._may_clone = False
                     cache.budget.require(self._expected + cost)
                     with cache.budget.promised(cost):
                         digest = await work.run(partial(_copy, work, source, draft, size, digests))
