@@ -7,7 +7,9 @@ that is about to be fetched, which `admit` has made sure is possible.
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from modelfs.cache import eviction, worth
 from modelfs.cache.blob import Blob, disk_cost
@@ -15,7 +17,7 @@ from modelfs.cache.entries import Entries, Entry
 from modelfs.cache.mapped import Mapped
 from modelfs.cache.store import Store
 from modelfs.digest import Digest
-from modelfs.errors import NoSpace
+from modelfs.errors import NoSpace, as_error
 from modelfs.telemetry import files as usage_files
 from modelfs.telemetry import hooks
 from modelfs.units import GB, MIB, format_size
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT = 256 * GB
 SLACK = MIB  # for the index's log and for folders, which grow between two measurements
+
+_RANKING_LASTS = 0.005  # seconds for each entry, so that ranking takes a fixed share of the time
+_FEW = 100  # entries, which are ranked afresh each time
 
 Group = tuple[Entry, Sequence[Digest]]
 
@@ -41,13 +46,33 @@ class Budget:
         self._entries = entries
         self._mapped = mapped
         self._promised = 0
+        self._off_disk = 0  # promised out of the limit alone
         self.link_rate = 100e6  # bytes a second, until the scheduler has measured it
         self._last_ceiling = 0  # spares each warm open the measuring
-        disk_size, _ = store.disk()
+        self._largest_record = 0
+        self._ranking = deque[tuple[Entry, float]]()  # with the last use that each was ranked by
+        self._ranked_until = 0.0
+        self._set(limit, min_free)
+
+    def resize(self, limit: int | None, min_free: int | None) -> None:
+        """Apply new settings, and evict down to them as far as holds and pins allow.
+
+        A disk that others have filled is no cause to evict, unless the floor itself was raised.
+        """
+        floor = self._min_free
+        self._set(limit, min_free)
+        room = self._capacity() if self._min_free > floor else self._ceiling()
+        if (over := self._store.used - room) > 0:
+            try:
+                self._evict(self._victims(self._groups(), over)[0])
+            except OSError as error:
+                log.warning("the cache stays over its limit: %s", as_error(error))
+
+    def _set(self, limit: int | None, min_free: int | None) -> None:
+        disk_size, _ = self._store.disk()
         self._min_free = min(5 * GB, disk_size // 20) if min_free is None else min_free
         self.limit = limit or min(DEFAULT_LIMIT, max(0, disk_size - self._min_free))
-        if (over := store.used - self._ceiling()) > 0:
-            self._evict(self._victims(self._groups(), over)[0])
+        self._ceiling()
 
     def used(self) -> int:
         usage = usage_files.size(self._store.folder)
@@ -96,10 +121,37 @@ class Budget:
         self._entries.reweigh(blob.digest)
 
     def promise(self, size: int) -> None:
-        """Set room aside for the index or a build to grow into. A negative size gives it back."""
+        """Set room aside for a build or a copy to grow into. A negative size gives it back."""
         if size > 0:
             self._make_spare_room(size, self._groups())
         self._promised += size
+
+    @contextmanager
+    def promised(self, size: int, *, disk: bool = True) -> Iterator[None]:
+        """Without `disk`, only the limit counts, and nothing is evicted for the disk's floor."""
+        if disk:
+            self.promise(size)
+        else:
+            self.require(size, disk=False)
+            if (need := self._store.used + size - self._ceiling()) > 0:
+                self._evict(self._victims(self._groups(), need)[0])
+            self._off_disk += size
+        try:
+            yield
+        finally:
+            if disk:
+                self._promised -= size
+            else:
+                self._off_disk -= size
+
+    def require(self, size: int, *, disk: bool = True) -> None:
+        """Raise NoSpace unless eviction could make this much room."""
+        if self._entries.reserved + size > (self._capacity() if disk else self._ceiling()):
+            raise self._no_room(size, disk=disk)
+
+    def allow_for_record(self, size: int) -> None:
+        """A pin may copy a listing of this size at any time."""
+        self._largest_record = max(self._largest_record, size)
 
     def _is_whole(self, digest: Digest) -> bool:
         blob = self._store.blobs.get(digest)
@@ -107,8 +159,8 @@ class Budget:
 
     def _ceiling(self) -> int:
         """Bytes of content that the limit allows."""
-        aside = SLACK + usage_files.share(self.limit)
-        self._last_ceiling = self.limit - self._store.overhead() - self._promised - aside
+        slack = SLACK + self._largest_record + self._off_disk + usage_files.share(self.limit)
+        self._last_ceiling = self.limit - self._store.overhead() - self._promised - slack
         return self._last_ceiling
 
     def _capacity(self) -> int:
@@ -118,8 +170,7 @@ class Budget:
 
     def _make_spare_room(self, size: int, groups: Iterable[Group]) -> None:
         """Room for bytes that nobody was promised, so never out of an open file's share."""
-        if self._entries.reserved + size > self._capacity():
-            raise self._no_room(size)
+        self.require(size)
         self._make_room(size, groups)
 
     def _make_room(self, size: int, groups: Iterable[Group]) -> None:
@@ -136,15 +187,36 @@ class Budget:
         """
         self._mapped.sweep()
         protected = self._entries.protected
-        entries = self.first_to_go(self._entries.by_key.values())
-        for entry in entries:
+        entries = []
+        for entry in self._ranked():
+            entries.append(entry)
             if entry is colder_than:
                 return
-            if not entry.holds and not entry.pinned:
+            if not entry.holds and not entry.is_safe:
                 yield entry, [digest for digest in entry.files if digest not in protected]
         for entry in entries:
             if entry.holds and not entry.is_safe:
                 yield from ((entry, [digest]) for digest in entry.files if digest not in protected)
+
+    def _ranked(self) -> Iterator[Entry]:
+        """As `first_to_go` of all entries. Most evictions end within what was ranked earlier."""
+        by_key, ranking = self._entries.by_key, self._ranking
+
+        def stands(entry: Entry, last_used: float) -> bool:
+            return by_key.get(entry.key) is entry and entry.last_used == last_used
+
+        given = set()
+        if time.monotonic() < self._ranked_until:
+            while ranking and not stands(*ranking[0]):
+                ranking.popleft()
+            for entry, last_used in ranking:
+                if stands(entry, last_used):
+                    given.add(entry)
+                    yield entry
+        ranked = self.first_to_go(by_key.values())
+        self._ranking = deque((e, e.last_used) for e in ranked if not e.is_safe)
+        self._ranked_until = time.monotonic() + _RANKING_LASTS * (len(ranked) - _FEW)
+        yield from (entry for entry in ranked if entry not in given)
 
     def _victims(self, groups: Iterable[Group], need: int) -> tuple[list[Group], int]:
         blobs, owners = self._store.blobs, self._entries.owners
@@ -161,9 +233,11 @@ class Budget:
             freed = format_size(before - self._store.used)
             log.info("evicted %s of %s", freed, entry.key.lstrip("/") or "unclaimed files")
 
-    def _no_room(self, need: int) -> NoSpace:
+    def _no_room(self, need: int, *, disk: bool = True) -> NoSpace:
         taken = f"{format_size(self._entries.reserved)} is open or pinned"
-        if self._capacity() < self._ceiling():
+        if any(entry.imported for entry in self._entries.by_key.values()):
+            taken += ", imports included"
+        if disk and self._capacity() < self._ceiling():
             free = format_size(max(0, self._store.disk()[1]))
             return NoSpace(
                 f"no room for {format_size(need)}: the cache's disk has {free} free, "
