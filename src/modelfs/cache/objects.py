@@ -64,5 +64,5 @@ class ObjectIndex(Generic[T]):
         return bytes(found[0]) if found else None
 
     def _read(self, query: str, *values: str) -> list[Any]:
-        exists = list(self._index.read("SELECT 1 FROM sqlite_master WHERE name = ?", _TABLE))
+        exists = self._index.read("SELECT 1 FROM sqlite_master WHERE name = ?", _TABLE)
         return [value for (value,) in self._index.read(query, *values)] if exists else []

@@ -124,7 +124,7 @@ class Objects:
             files.append(Item(name, file.size, file.digest))
         listing, place = Listing(files), (*path, "") if folder == path else path
         key = object_key(place, versions.fingerprint([file.digest for file in files]))
-        return Revision(key, store.settings.private, 0, listing.size, listing.pack())
+        return Revision(key, store.settings.private, 0, listing.size, packed=listing.pack())
 
     async def inputs(self, folder: TreePath, digests: Mapping[str, str]) -> list[Revision]:
         """The versions that a snapshot had. The store is not asked for those that are known."""

@@ -54,11 +54,15 @@ def revision_of(
 
 
 def is_from(revision: Revision, origin: str) -> bool:
-    return revision.commit.split(".", 2)[1] == origin
+    return _marks(revision)[1] == origin
 
 
 def info_of(revision: Revision) -> ObjectInfo:
-    return ObjectInfo(revision.size, revision.commit.split(".", 2)[2], revision.modified)
+    return ObjectInfo(revision.size, _marks(revision)[2], revision.modified)
+
+
+def _marks(revision: Revision) -> list[str]:
+    return revision.key.partition("@")[2].split(".", 2)
 
 
 class ObjectSource:
