@@ -196,6 +196,15 @@ def test_a_commit_that_the_host_knows_just_gets_its_files(mount, hub, download):
     assert listed(fs, "imported", "private") == [(False, False)]
 
 
+def test_other_bytes_never_take_the_place_of_a_commit_that_the_host_knows(mount, commit, tmp_path):
+    fs, repo = mount(), tmp_path / "models--acme--tiny"
+    write(repo / "snapshots" / commit, PART | {"config.json": b"edited", "extra": b""})
+    os.listdir(fs.model("acme/tiny"))
+    done = fs.json("import", repo, check=False)
+    assert [os.path.basename(s["path"]) for s in done["skipped"]] == ["config.json", "extra"]
+    assert read(fs.model("acme/tiny")) == FILES and listed(fs, "imported") == [(False,)]
+
+
 def test_a_folder_outlives_pressure_the_index_and_a_namesake(mount, hub, commit, tmp_path):
     mine = {"config.json": b"mine", "model.safetensors": content(20 * MIB)}
     source = write(tmp_path / "run 7", mine | {".git/HEAD": b"", ".cache/huggingface/x": b""})

@@ -210,9 +210,10 @@ def test_many_entries_are_ranked_once_and_still_go_coldest_first(config, monkeyp
         monkeypatch.setattr(cache.store, "overhead", int)
         rank, calls = cache.budget.first_to_go, itertools.count()
         cache.budget.first_to_go = lambda entries: (next(calls), rank(entries))[1]
-        for step in range(10):
+        cache.budget.resize(cache.store.used + MIB, 0)
+        cache.entries.touch(keys[5])
+        for _ in range(9):
             cache.budget.resize(cache.store.used + MIB, 0)
-            cache.entries.touch(keys[5]) if not step else None
         assert set(keys) - set(cache.entries.by_key) == set(keys[:11]) - {keys[5]}
         assert next(calls) == 1
 

@@ -16,6 +16,7 @@ from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECOND
 from .engines import measure_engines
 from .eviction import measure_eviction
 from .header import measure_header
+from .importing import measure_import
 from .models import Model, write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
@@ -33,6 +34,7 @@ SECTIONS = (
     "engines",
     "waiters",
     "telemetry",
+    "import",
     "eviction",
     "commands",
 )
@@ -108,6 +110,8 @@ def _measure(
         targets += measure_waiters(arena, model, options.waiters, options.repeats)
     if "telemetry" in sections and MODELFS in names:
         measure_telemetry(arena, model, options.repeats)
+    if "import" in sections and MODELFS in names:
+        targets += measure_import(arena, model, options.repeats)
     return targets
 
 

@@ -86,6 +86,7 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             secrets = [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS]
             tree = Tree(hub, scheduler, Toolbox(point, secrets, nursery), nursery)
             session = Session(tree, connection, nursery)
+            cache.budget.resize(config.limit, config.min_free)  # now that every hold is back
             tree.files.resume()
             nursery.start_soon(scheduler.run)
             nursery.start_soon(cache.mapped.run)

@@ -151,7 +151,7 @@ class Catalog:
         """A revision that the last daemon gave to the kernel, whether or not the index has it."""
         found = self.revisions.get(key)
         return found or self._alive.setdefault(
-            key, Revision(key, restricted, modified, size, packed)
+            key, Revision(key, restricted, modified, size, packed=packed)
         )
 
     def release(self, revision: Revision) -> None:
@@ -234,7 +234,7 @@ class Catalog:
 
     def _store(self, revision: Revision) -> None:
         self._register(revision)
-        key, packed = revision.key, self._packed(revision)
+        key, packed = revision.key, self.packed(revision)
         facts = revision.restricted, revision.modified, revision.size, revision.imported
         row = key, *facts, seal(key.encode(), packed), packed
         self._index.write("INSERT OR REPLACE INTO revisions VALUES (?, ?, ?, ?, ?, ?, ?)", *row)

@@ -11,33 +11,29 @@ Write order, so that a power cut never turns a hole into zeros:
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from types import MappingProxyType
 
 import trio
 
 from modelfs.cache.blob import Blob, block_count, disk_cost
 from modelfs.cache.folder import furnish, names, sync
 from modelfs.cache.index import Index
+from modelfs.cache.unsaved import Unsaved
 from modelfs.digest import PATTERN, Digest
-
-NOTHING_UNSAVED: Mapping[str, Iterable[int]] = MappingProxyType({})
+from modelfs.journal import Journal
 
 _PARTIAL = re.compile(rf"({PATTERN.pattern})\.[0-9a-f]{{16}}", re.ASCII)
 
 
 class Store:
-    def __init__(
-        self, folder: Path, index: Index, unsaved: Mapping[str, Iterable[int]] = NOTHING_UNSAVED
-    ) -> None:
-        """`unsaved` has, by a partial file's name, blocks that a crash left in the page cache."""
+    def __init__(self, folder: Path, index: Index, journal: Journal) -> None:
         self.folder = folder
         self.blobs: dict[Digest, Blob] = {}
         self.used = 0
-        self.on_discard: Callable[[Blob], None] = lambda _: None  # of one that is unchecked
+        self.on_discard: Callable[[Blob], None] = lambda _: None  # an unchecked or bad one
         self.condemned: set[Digest] = set()  # files of which a copy has failed a check
         self.on_remove: Callable[[Digest], None] = lambda _: None
         self._unwritten = 0
@@ -47,8 +43,9 @@ class Store:
         self._closer = ThreadPoolExecutor(1, "evict")
         self._closing: dict[Blob, int] = {}  # deleted, with bytes that the disk is yet to get back
         self._undeleted: set[str] = set()  # paths of bad files on a disk that was read-only
+        self._unsaved = Unsaved(journal)
         self._load_whole()
-        self._load_partial(unsaved)
+        self._load_partial()
 
     def _load_whole(self) -> None:
         found, prefix = list(filter(PATTERN.fullmatch, names(self._whole))), f"{self._whole}/"
@@ -58,7 +55,8 @@ class Store:
         self.blobs.update(zip(digests, blobs, strict=True))
         self.used = sum(costs)
 
-    def _load_partial(self, unsaved: Mapping[str, Iterable[int]]) -> None:
+    def _load_partial(self) -> None:
+        unsaved = self._unsaved.blocks
         saved = dict(self._index.read("SELECT name, blocks FROM partials"))
         found = sorted(names(self._partial), key=lambda name: name not in unsaved)
         for match in filter(None, map(_PARTIAL.fullmatch, found)):
@@ -68,16 +66,19 @@ class Store:
             if not wanted or status.st_size != digest.size:
                 self._delete(path)
                 continue
-            have = saved.pop(name, b"")
+            have, blocks = saved.pop(name, b""), unsaved.pop(name, ())
+            if self._unsaved.is_checked(name):
+                self._register_unpublished(digest, path)
+                continue
             if len(have) != count or 0 not in have or not {0, 1}.issuperset(have):
                 have = bytes(count)
             blob = Blob.partial(digest, path, have)
-            for block in unsaved.get(name, ()):
+            for block in blocks:
                 if 0 <= block < count and not blob.claimed[block]:
                     blob.claimed[block] = 1
                     blob.add(block)
             self._register(blob, disk_cost(status.st_blocks * 512))
-        for name in saved:
+        for name in (*saved, *unsaved):
             self._forget_partial(name)
 
     def intact(self, digest: Digest) -> Blob | None:
@@ -86,6 +87,8 @@ class Store:
             with suppress(FileNotFoundError):
                 if os.stat(blob.path).st_size == digest.size:
                     return blob
+            if not blob.verified:
+                self.on_discard(blob)
             self._delete(blob.path)
             self._forget(blob)
         return None
@@ -93,6 +96,7 @@ class Store:
     def condemn(self, blob: Blob) -> None:
         """Drop a file that failed a check. Handles that read through the daemon fail from now."""
         self.condemned.add(blob.digest)
+        self.on_discard(blob)
         self._delete(blob.path)
         self._forget(blob)
         blob.verified = False
@@ -113,9 +117,7 @@ class Store:
     def adopt(self, digest: Digest, file: Path) -> None:
         """Take in a file that was made in the cache folder. It is durable once it is saved."""
         os.rename(file, path := self.draft(digest))
-        blob = Blob(digest, path)
-        blob.published = False
-        self._register(blob, disk_cost(digest.size))
+        self._unsaved.note_checked(self._register_unpublished(digest, path))
 
     def publish(self, digest: Digest, draft: Path) -> None:
         """Take in a draft that is checked and synced."""
@@ -142,6 +144,7 @@ class Store:
                 self._expect(blob, blob.length(block))
 
     def land(self, blob: Blob, block: int) -> None:
+        self._unsaved.note_block(blob, block)
         blob.add(block)
         self._expect(blob, -blob.length(block))
 
@@ -245,6 +248,12 @@ class Store:
         blob.replaces_bad = blob.digest in self.condemned
         self._charge(blob, min(cost, disk_cost(blob.digest.size)))
 
+    def _register_unpublished(self, digest: Digest, path: str) -> Blob:
+        blob = Blob(digest, path)
+        blob.published = False
+        self._register(blob, disk_cost(digest.size))
+        return blob
+
     def _charge(self, blob: Blob, size: int) -> None:
         blob.charged += size
         self.used += size
@@ -254,4 +263,5 @@ class Store:
         self._unwritten += size
 
     def _forget_partial(self, name: str) -> None:
+        self._unsaved.forget(name)
         self._index.write("DELETE FROM partials WHERE name = ?", name)

@@ -19,6 +19,7 @@ COMMANDS = {
     "completion": "completion",
     "doctor": "doctor",
     "engine": "engine",
+    "import": "importing",
     "install": "install",
     "ls": "report",
     "mount": "mount",
@@ -32,6 +33,7 @@ COMMANDS = {
     "top": "top",
     "unpin": "manage",
     "usage": "usage",
+    "verify": "verify",
     "why": "report",
 }
 

@@ -22,6 +22,7 @@ def ls(as_json: bool) -> None:
 def _model_row(model: messages.Model) -> tuple[str, ...]:
     states = [
         "pinned" if model.pinned else "",
+        "imported" if model.imported else "",
         "private" if model.private else "",
         "blocked" if model.blocked else "",
         f"{model.open_files} open" if model.open_files else "",

@@ -3,7 +3,7 @@
 import os
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -33,9 +33,10 @@ class Client:
         request: messages.Request,
         answer: type[T],
         on_progress: Callable[[messages.Progress], None] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> T:
         """The daemon's answer. Its failures are raised here, as the same kind of error."""
-        return cast(T, self._call(request, answer, on_progress))
+        return cast(T, self._call(request, answer, on_progress, descriptors))
 
     def prefetch(
         self, request: messages.Prefetch, on_progress: Callable[[messages.Progress], None]
@@ -73,10 +74,11 @@ class Client:
         request: messages.Request,
         answer: Any,
         on_progress: Callable[[messages.Progress], None] | None,
+        descriptors: Sequence[int] = (),
     ) -> object:
         done = messages.Done[answer]
         decoder = msgspec.json.Decoder(messages.Progress | messages.Failed | done)
-        for line in self._lines(request):
+        for line in self._lines(request, descriptors):
             try:
                 event = decoder.decode(line)
             except msgspec.DecodeError as error:
@@ -95,20 +97,21 @@ class Client:
             "see its log" if _is_repeatable(request) else "it may have done the work: look first",
         )
 
-    def _lines(self, request: messages.Request) -> Iterator[bytes]:
+    def _lines(self, request: messages.Request, descriptors: Sequence[int]) -> Iterator[bytes]:
         """A restart closes the connection, and the socket keeps the next one for the new daemon."""
         line = _encode(request)
         for _ in range(1 + RESENDS * _is_repeatable(request)):
-            yield from self._exchange(line)
+            yield from self._exchange(line, descriptors)
 
-    def _exchange(self, request: bytes) -> Iterator[bytes]:
+    def _exchange(self, request: bytes, descriptors: Sequence[int]) -> Iterator[bytes]:
         daemon, patience = f"the daemon of {self.mount.point}", self.patience or SILENCE_TIMEOUT
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(patience)
                 connection.connect(f"\0{self.mount.source}")
                 self._check_peer(connection)
-                connection.sendall(request)
+                sent = socket.send_fds(connection, [request[:1]], descriptors) if descriptors else 0
+                connection.sendall(request[sent:])
                 with connection.makefile("rb") as lines:
                     yield from (line for line in lines if line.endswith(b"\n"))
         except (ConnectionResetError, BrokenPipeError):

@@ -10,6 +10,8 @@ from modelfs.control import engines, manage, messages, report
 from modelfs.control.activity import activity
 from modelfs.control.diagnose import diagnose
 from modelfs.control.explain import explain
+from modelfs.control.import_messages import Import
+from modelfs.control.importing import import_
 from modelfs.control.lookup import find
 from modelfs.control.pins import Pins
 from modelfs.control.prefetch import prefetch
@@ -17,6 +19,8 @@ from modelfs.control.reload import reload
 from modelfs.control.server import Client
 from modelfs.control.telemetry import Telemetry
 from modelfs.control.usage_messages import CommandRan, GetUsage
+from modelfs.control.verify import verify
+from modelfs.control.verify_messages import Verify
 from modelfs.settings import Settings
 from modelfs.tree.root import Tree
 
@@ -90,6 +94,10 @@ class Commands:
                 return await (engines.remove if of_engine else manage.remove)(tree, request, client)
             case messages.Refresh():
                 return await manage.refresh(tree, request, client)
+            case Import():
+                return await import_(tree, request, client)
+            case Verify():
+                return await verify(tree, request, client)
             case messages.Reload():
                 return reload(tree, self._settings, self._pins, request, client)
             case CommandRan() | GetUsage():

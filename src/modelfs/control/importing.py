@@ -1,6 +1,7 @@
 """`import`: takes the files of many revisions in at once, and adds each when its files are in."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import closing
 
 import trio
@@ -71,6 +72,7 @@ class _Import:
         """The next one starts when this one's last file has."""
         items: list[Item] = []
         failures: list[ModelfsError] = []
+        files = self._vet(source)
 
         async def take(position: int, file: SourceFile) -> None:
             self._running.add(work := hashing.Work())
@@ -88,11 +90,11 @@ class _Import:
         try:
             with closing(Intake(self._cache, self._client.pid, self._tally)) as intake:
                 try:
-                    intake.expect(self._room_for(source))
+                    intake.expect(self._room_for(files.values()))
                 except ModelfsError as error:
                     failures.append(error)
                 async with trio.open_nursery() as nursery:
-                    for position, file in sorted(enumerate(source.files), key=lambda f: -f[1].size):
+                    for position, file in sorted(files.items(), key=lambda f: -f[1].size):
                         if failures:
                             self._done += file.size
                         else:
@@ -106,12 +108,27 @@ class _Import:
         except Exception as error:
             self._skip(source.folder, as_error(error))
 
-    def _room_for(self, source: Source) -> int:
+    def _vet(self, source: Source) -> dict[int, SourceFile]:
+        """The files by position. Where the host has the Hub's listing, they must be its files."""
+        files = dict(enumerate(source.files))
+        if not (revision := self._tree.imports.listed(source.repo, source.commit)):
+            return files
+        listed = {item.path: item for item in self._cache.catalog.listing(revision).files}
+        for position, file in enumerate(source.files):
+            if not (item := listed.get(file.path)) or item.size != file.size:
+                fault = Corrupt("the Hub lists no file of this name and size in the commit")
+                self._skip(f"{source.folder}/{file.path}", fault)
+                self._done += files.pop(position).size
+            elif item.digest:
+                file.digests = [item.digest]
+        return files
+
+    def _room_for(self, files: Iterable[SourceFile]) -> int:
         """A file with no hash is taken to be cached if one of its size is."""
         safe = self._cache.entries.protected
         costs = {
             file.digests[0] if file.digests else file.path: disk_cost(file.size)
-            for file in source.files
+            for file in files
             if not any(digest in safe for digest in file.digests)
             and (file.digests or file.size not in self._sizes)
         }

@@ -12,7 +12,9 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from modelfs.control.import_messages import Import
 from modelfs.control.usage_messages import CommandRan, GetUsage
+from modelfs.control.verify_messages import Verify
 from modelfs.errors import BadInput
 
 MAX_REQUEST = 1 << 20
@@ -137,6 +139,7 @@ Request = (
     | AddEngine | BuildEngine | ListEngines | EngineLog | ForgetEngine
     | CommandRan | GetUsage
     | GetActivity | Diagnose | ListRecipes
+    | Verify | Import
 )  # fmt: skip
 
 
@@ -232,6 +235,7 @@ class Model(Struct):
     private: bool  # gated or private
     open_files: int
     blocked: bool = False  # by `allow` or `deny`
+    imported: bool = False  # and so never evicted
 
 
 class Location(Struct):

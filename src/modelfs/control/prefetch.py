@@ -9,7 +9,7 @@ from modelfs.cache.blob import Blob
 from modelfs.control import messages
 from modelfs.control.lookup import Target, find, require_trust
 from modelfs.control.server import Client
-from modelfs.errors import Busy
+from modelfs.errors import BadInput, Busy
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import fetch_all
 from modelfs.tree.root import Tree
@@ -80,6 +80,8 @@ def _choose(target: Target, request: messages.Prefetch) -> selection.Selection:
 async def _discard(tree: Tree, files: list[RemoteFile]) -> None:
     """Drop the cached copies, but not while they are open or could not be fetched again."""
     cache = tree.cache
+    if any(e.imported for file in files for e in cache.entries.owners.get(file.digest, ())):
+        raise BadInput("an import has these files, and cannot get them back", "leave out --force")
     if files:
         await tree.files.probe(max(files, key=lambda file: file.digest.size))
     if held := next((file for file in files if file.digest in cache.entries.held), None):

@@ -91,6 +91,7 @@ def model(cache: Cache, revision: Revision, blocked: bool = False) -> messages.M
         private=revision.restricted,
         open_files=len(entry.holds) if entry else 0,
         blocked=blocked,
+        imported=bool(revision.imported),
     )
 
 

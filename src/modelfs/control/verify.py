@@ -56,7 +56,7 @@ async def verify(tree: Tree, request: Verify, client: Client) -> Verified:
             nursery.start_soon(check)
     if failures:
         raise failures[0]
-    found += _lost_earlier(cache, {bad.digest for bad, _ in found})
+    found += await _lost_earlier(cache, {bad.digest for bad, _ in found})
     if request.repair:
         turns = trio.CapacityLimiter(_REPAIRS_AT_ONCE)
         async with trio.open_nursery() as nursery:
@@ -89,11 +89,17 @@ def _drop(cache: Cache, blob: Blob, fault: str) -> tuple[BadFile, list[Use]]:
     return bad, uses
 
 
-def _lost_earlier(cache: Cache, known: set[str]) -> list[tuple[BadFile, list[Use]]]:
-    """What an earlier `verify` dropped, and nobody has read since."""
-    store = cache.store
-    lost = (d for d in store.condemned - known if not ((b := store.blobs.get(d)) and b.verified))
-    return [_describe(cache, d, "missing") for d in lost if d in cache.entries.owners]
+async def _lost_earlier(cache: Cache, known: set[str]) -> list[tuple[BadFile, list[Use]]]:
+    """What an earlier `verify` dropped and nobody has read since, and what imports lack."""
+    store, entries, suspects = cache.store, cache.entries, set(cache.store.condemned)
+    for revision in [r for r in cache.catalog.revisions.values() if r.imported]:
+        await trio.lowlevel.checkpoint()
+        for file in cache.catalog.listing(revision).files:
+            if file.digest and file.digest not in store.blobs and revision.key in entries.by_key:
+                entries.link(revision.key, file.digest)
+                suspects.add(file.digest)
+    lost = (d for d in suspects - known if not ((blob := store.blobs.get(d)) and blob.verified))
+    return [_describe(cache, digest, "missing") for digest in lost if digest in entries.owners]
 
 
 def _describe(cache: Cache, digest: Digest, fault: str) -> tuple[BadFile, list[Use]]:

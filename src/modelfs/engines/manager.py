@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import trio
 
@@ -63,6 +63,8 @@ class Engines:
                     self._note_failure(engine, "the daemon died during the build")
                 self.registry.save(engine)
             self.drop_if_used_up(engine, 0)
+            if engine.spec.hash in self._deaths and (revision := self.registry.built(engine)):
+                self._saves.join(revision, partial(self._save, revision))
 
     def built(self, engine: Engine) -> Revision | None:
         self.drop_if_used_up(engine, max(self._config.branch_hold, 1))
@@ -71,7 +73,8 @@ class Engines:
     def drop_if_used_up(self, engine: Engine, idle: float) -> None:
         """What a recipe that is not reusable built serves one load."""
         if not self.is_reusable(engine) and not self.registry.is_in_use(engine, idle):
-            self.registry.evict(engine)
+            with suppress(OSError):  # on a read-only disk
+                self.registry.evict(engine)
 
     def is_reusable(self, engine: Engine) -> bool:
         recipe = self._config.recipes.get(engine.spec.recipe)

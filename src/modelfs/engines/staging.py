@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -76,4 +76,5 @@ async def staging(cache: Cache) -> AsyncIterator[Staging]:
 
 def clear_leftovers(cache: Cache) -> None:
     for work in (cache.store.folder / "staging").glob("[0-9a-f]" * 16):
-        outputs.clear(work)
+        with suppress(OSError):  # on a read-only disk
+            outputs.clear(work)

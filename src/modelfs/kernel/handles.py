@@ -56,6 +56,7 @@ class Handles:
         node = self._open.get(node_id)
         if node is None:
             node = self._open[node_id] = self._first_open(node_id, whole)
+            node.bad_pages |= blob is not None and blob.replaces_bad
         elif not is_retry and self._is_outdated(node, whole, flags):
             self._nodes.retire(node_id)
             self._sent_away.add(pid)
@@ -142,7 +143,8 @@ class Handles:
         sources = {number: node.source for number, node in self._open.items()} | self._unchecked
         for number, source in sources.items():
             if source is blob:
-                self._node_notes.put(number, NodeNote(None, True, True, False))
+                backing = self._open[number].backing if number in self._open else None
+                self._node_notes.put(number, NodeNote(backing, True, True, False))
 
     def _take_over(self) -> None:
         """Hold again what was open, and finish the closes that the last daemon had begun."""

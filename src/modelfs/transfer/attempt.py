@@ -18,7 +18,7 @@ class Attempt:
     def __init__(self, blob: Blob) -> None:
         self.blob = blob
         self.file = blob.open("r+")
-        self.taken = bytearray(blob.have)  # blocks that are here or on their way
+        self.taken = blob.arrived  # blocks that are here or on their way
         self.free = self.taken.count(0)
         self.requested = 0
         self.hashed = 0
@@ -44,7 +44,7 @@ class Attempt:
         await trio.to_thread.run_sync(self._hash, end, limiter=_hashing, abandon_on_cancel=True)
 
     def matches(self) -> bool:
-        return self._hasher.hexdigest() == self.blob.digest.hex
+        return self.blob.digest.matches(self._hasher)
 
     def _hash(self, end: int) -> None:
         buffer = scratch()

@@ -30,9 +30,11 @@ class Filler:
     def begin(self, download: Download) -> Attempt:
         """The download's attempt: the one under way, one that was left on disk, or a new one."""
         store, file = self._cache.store, download.file
+        blob = store.intact(file.digest)
         if not download.attempt or download.attempt.blob.discarded:
             download.attempt = None
-            download.attempt = Attempt(store.intact(file.digest) or store.begin(file.digest))
+            download.attempt = Attempt(blob or store.begin(file.digest))
+            download.wake_all()
             self.advance(download)
         return download.attempt
 

@@ -84,6 +84,7 @@ class Job:
             )
             if offset < start:  # a source that cannot seek is catching up
                 continue
+            self.blob.require_intact(self._file)
             written = 0
             while written < len(data):
                 written += os.pwrite(self._file.fileno(), data[written:], offset + written)

@@ -61,6 +61,7 @@ class Reader:
 
     async def read(self, blocks: range, abandoned: Callable[[], bool]) -> Blob | None:
         """A blob in which these blocks may be read, or None once `abandoned` says so."""
+        self._cache.store.intact(self.file.digest)
         download = self._join()
         self._note_read(download, blocks)
         config = self._scheduler.config

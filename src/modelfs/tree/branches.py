@@ -16,7 +16,7 @@ from modelfs.tree.resolver import Resolver
 log = logging.getLogger(__name__)
 
 WAIT_FOR_CHECK = 1.5  # a cached model starts this late at worst, however the Hub is doing
-_RETRY_CHECK = 60
+RETRY_CHECK = 60
 
 
 async def outlast_leases() -> None:
@@ -42,7 +42,7 @@ class Branches:
         """Ask the Hub if it is time to. Move only straight after it has answered, since a move
         during an outage would trade a cached commit for one that cannot be fetched."""
         ref, now = self._cache.catalog.ref(name, rev), time.time()
-        if not ref or ref.fixed or now < ref.retry_at:
+        if not ref or ref.fixed or ref.revision.imported or now < ref.retry_at:
             return
         idle = self._is_idle(ref)
         if 0 <= now - ref.checked < self._config.branch_ttl and not (ref.newer and idle):
@@ -79,7 +79,7 @@ class Branches:
             newer = None if head.commit == ref.revision.commit else head.commit
             revision = await self._resolver.revision(head) if newer else None
         except ModelfsError as error:
-            ref.retry_at = time.time() + min(_RETRY_CHECK, self._config.branch_ttl)
+            ref.retry_at = time.time() + min(RETRY_CHECK, self._config.branch_ttl)
             if not isinstance(error, Offline):
                 log.warning("%s@%s stays on its cached commit: %s", ref.name, ref.rev, error.cause)
             return None
@@ -96,6 +96,8 @@ class Branches:
         return not in_use and time.time() >= ref.still_until
 
     def _move(self, ref: Ref, revision: Revision) -> None:
+        if ref.revision.imported:
+            return
         if revision is not ref.revision:
             log.info("%s@%s moves to %s", ref.name, ref.rev, revision.commit)
         self._cache.catalog.move(ref, revision, time.time())

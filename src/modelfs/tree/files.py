@@ -9,7 +9,7 @@ import trio
 from modelfs import selection
 from modelfs.cache.catalog import Revision
 from modelfs.digest import Digest
-from modelfs.errors import Denied
+from modelfs.errors import Denied, ModelfsError
 from modelfs.listing import Item
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
@@ -38,6 +38,8 @@ class Files:
         if self._item(revision, path).digest is None:
             await self._resolver.unmask(revision)
         if file := self._remote(revision, self._item(revision, path)):
+            if revision.imported == "folder" and not self._cache.store.intact(file.digest):
+                raise ModelfsError("this imported file is gone from the cache", "import it again")
             return file
         raise Denied(GATED.cause, GATED.remedy)
 

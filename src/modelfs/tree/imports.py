@@ -73,7 +73,7 @@ class Imports:
         """The caller holds the files. A branch that the host has on another commit stays there."""
         catalog = self._cache.catalog
         same = [known for known in catalog.named(repo) if known.commit == commit]
-        whole = next((known for known in same if not known.is_snapshot), None)
+        whole = self.listed(repo, commit)
         if whole and _covers(full := catalog.listing(whole), listing) and not full.masked:
             revision = whole
             self._link(whole.key, listing.files)
@@ -86,12 +86,18 @@ class Imports:
             revision = await self._add(key, listing, modified, public, "snapshot")
         for earlier in same:
             if earlier.is_snapshot and _covers(catalog.listing(revision), catalog.listing(earlier)):
+                self._link(revision.key, catalog.listing(earlier).files)
                 self._replace(earlier, revision)
             self._move_refs(earlier, revision)
         for rev in revs:
             if not catalog.ref(repo, rev):
                 self._point(repo, rev, revision)
         return revision
+
+    def listed(self, repo: str, commit: str | None) -> Revision | None:
+        """The commit as the Hub has listed it, if the host knows that."""
+        known = (r for r in self._cache.catalog.named(repo) if r.commit == commit)
+        return next((r for r in known if not r.is_snapshot and not r.imported), None)
 
     async def freshen(self, revision: Revision) -> None:
         """Ask the Hub about a snapshot if it is time to. The wait is short, and none mid-load."""

@@ -20,6 +20,7 @@ from modelfs.tree.engines import EngineTree
 from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
 from modelfs.tree.hub import HubView
+from modelfs.tree.imports import Imports
 from modelfs.tree.models import Models
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
 from modelfs.tree.policy import Policy
@@ -54,6 +55,7 @@ class Tree:
         self.branches = Branches(resolver, cache, scheduler.config, nursery)
         self.files = Files(hub, resolver, policy, scheduler)
         config = scheduler.config
+        self.imports = Imports(hub, resolver, self.files, cache, config, nursery)
         self.engines = Engines(cache, config, self.files, toolbox, nursery)
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
@@ -73,6 +75,7 @@ class Tree:
     async def lookup(self, path: TreePath, pid: int = 0) -> Place | None:
         if (place := self.peek(path)) and place.revision:  # before the origin is asked
             self.policy.require(place.revision)
+            await self.imports.freshen(place.revision)
         if not path[1:]:
             return place
         view = self._view(path)
