@@ -12,6 +12,7 @@ import pytest
 
 from modelfs.cache import open_cache
 from modelfs.config import Config
+from modelfs.journal import Journal
 from tests.support import disks
 from tests.support.readers import run
 from tests.support.recipes import builds
@@ -25,6 +26,7 @@ import os, sys
 from pathlib import Path
 from modelfs.cache import open_cache
 from modelfs.config import Config
+from modelfs.journal import Journal
 left = int(sys.argv[2])
 def counted(call):
     def wrapper(*arguments, **options):
@@ -34,7 +36,7 @@ def counted(call):
         return call(*arguments, **options)
     return wrapper
 os.fsync, os.rename, os.unlink = map(counted, (os.fsync, os.rename, os.unlink))
-with open_cache(Config(cache_dir=Path(sys.argv[1]))):
+with open_cache(Config(cache_dir=Path(sys.argv[1])), Journal()):
     pass
 """
 
@@ -101,8 +103,8 @@ def test_imports_stay_imports(fs, index):
 
 
 def tables(folder):
-    with open_cache(Config(cache_dir=folder)) as cache:
-        names = ("revisions", "refs", "entries", "uses", "engines", "anchors")
+    with open_cache(Config(cache_dir=folder), Journal()) as cache:
+        names = ("revisions", "refs", "entries", "uses", "engines")
         rows = [set(cache.index.read(f"SELECT * FROM {name}")) for name in names]
     return rows, sorted(path.read_bytes() for path in (folder / "records").iterdir())
 

@@ -18,6 +18,7 @@ from modelfs.config import Config
 from modelfs.digest import Digest
 from modelfs.engines.registry import Registry
 from modelfs.engines.spec import Spec, Tools
+from modelfs.journal import Journal
 from modelfs.listing import Item, Listing
 from modelfs.transfer.attempt import Attempt
 from tests.support.readers import MIB, content
@@ -62,7 +63,7 @@ def config(tmp_path):
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
-    with open_cache(Config(cache_dir=folder, min_free=0)) as cache:
+    with open_cache(Config(cache_dir=folder, min_free=0), Journal()) as cache:
         for number in range(40):
             put(cache, number, private=number % 5 == 0, pinned=number % 7 == 0)
         Registry(cache).add(SPEC, True, replace=False)
@@ -84,7 +85,7 @@ def edit(config, script):
 def recovers(config, expected):
     """Gives the number of revisions. The second start finds the index sound again."""
     for _ in range(2):
-        with open_cache(config) as cache:
+        with open_cache(config, Journal()) as cache:
             assert precious(cache) == expected
             assert trio.run(cache.index.audit) == 0
             count = len(cache.catalog.revisions)
@@ -121,7 +122,7 @@ def test_any_damaged_page_costs_no_more_than_its_rows(config, expected):
         "UPDATE engines SET state = '{\"restricted\": false}'",
         "INSERT INTO engines VALUES ('x', 'y', 'z', x'')",
         "INSERT INTO uses VALUES (1, x'ff00'), ('a b', 'c d')",
-        "INSERT INTO anchors VALUES (5, '[', '')",
+        "INSERT INTO config_pins VALUES (x'ff', 5)",
         "DELETE FROM refs",
         "DELETE FROM entries",
         "DELETE FROM uses",
@@ -132,13 +133,13 @@ def test_any_damaged_page_costs_no_more_than_its_rows(config, expected):
 def test_bad_rows(config, expected, script):
     edit(config, script)
     recovers(config, expected)
-    with open_cache(config) as cache:
-        assert cache.index.read("SELECT * FROM anchors") == []
+    with open_cache(config, Journal()) as cache:
+        assert cache.index.read("SELECT * FROM config_pins") == []
 
 
 def test_damage_that_only_a_later_write_meets(config, expected):
     index = config.cache_dir / "index.db"
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         with index.open("r+b") as file:
             file.seek(4096)
             file.write(content(index.stat().st_size - 4096))
@@ -153,7 +154,7 @@ def test_lost_records_are_written_again_and_spent_ones_go(config, expected):
     records = sorted((config.cache_dir / "records").iterdir())
     records[0].unlink()
     records[1].write_bytes(b"garbage")
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         assert trio.run(cache.index.audit) == 1
         cache.entries.pin(cache.entries.by_key[f"acme/7@{'0' * 40}"], False)
         expected = precious(cache)
@@ -164,36 +165,40 @@ def test_lost_records_are_written_again_and_spent_ones_go(config, expected):
 
 def test_an_index_that_went_back_in_time_opens_nothing_private(config, expected):
     old = (config.cache_dir / "index.db").read_bytes()
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         cache.catalog.restrict("acme/1", "0" * 40, True)
         expected = precious(cache)
     (config.cache_dir / "index.db").write_bytes(old)
     assert recovers(config, expected) == 40
 
 
-@pytest.mark.parametrize("blocks", [[], [1], [0, 1, 2], [2, 2, -1, 9]])
+@pytest.mark.parametrize("blocks", [[2], [1], [0, 1, 2], [2, 0]])
 def test_blocks_that_outlived_a_crash_count_as_present_and_unsaved(config, blocks):
     data = content(2 * BLOCK + 1)
-    with open_cache(config) as cache:
-        path = cache.store.begin(digest := digest_of(data)).path
-    with open(path, "r+b") as file:
-        file.write(data)
-    with open_cache(config, {os.path.basename(path): blocks}) as cache:
-        blob, present = cache.store.blobs[digest], {0, 1, 2} & set(blocks)
+    with open_cache(config, journal := Journal()) as cache:
+        blob = cache.store.begin(digest := digest_of(data))
+        with open(blob.path, "r+b") as file:
+            file.write(data)
+        for block in blocks:
+            cache.store.land(blob, block)
+    with open_cache(config, Journal(journal.descriptor)) as cache:
+        blob, present = cache.store.blobs[digest], set(blocks)
         attempt = Attempt(blob)
         assert (blob.unsaved, attempt.free) == (len(present), 3 - len(present))
         assert not blob.has(range(3)) and not blob.verified
         trio.run(attempt.hash_more)
         assert attempt.matches() == (len(present) == 3)
         attempt.file.close()
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         assert not cache.store.blobs and not os.path.exists(path)
 
 
 def test_only_resize_evicts_and_it_spares_holds(config):
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         keys = [put(cache, name, size=3 * MIB).key for name in "abc"]
-    with open_cache(Config(cache_dir=config.cache_dir, limit=5 * MIB, min_free=0)) as cache:
+    with open_cache(
+        Config(cache_dir=config.cache_dir, limit=5 * MIB, min_free=0), Journal()
+    ) as cache:
         assert len(cache.store.blobs) == 3
         cache.entries.hold(keys[0], *cache.entries.by_key[keys[0]].files, "", 0)
         cache.budget.resize(8 * MIB, 0)
@@ -203,7 +208,7 @@ def test_only_resize_evicts_and_it_spares_holds(config):
 
 
 def test_many_entries_are_ranked_once_and_still_go_coldest_first(config, monkeypatch):
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         keys = [put(cache, number).key for number in range(150)]
         trio.run(cache.index.flush)
         monkeypatch.setattr("modelfs.cache.budget._RANKING_LASTS", 60)
@@ -220,7 +225,7 @@ def test_many_entries_are_ranked_once_and_still_go_coldest_first(config, monkeyp
 
 def test_only_the_latest_revisions_without_files_are_remembered(config, monkeypatch):
     monkeypatch.setattr(catalog, "MAX_UNUSED", 2)
-    with open_cache(config) as cache:
+    with open_cache(config, Journal()) as cache:
         cached, evicted = put(cache, "cached"), put(cache, "evicted")
         cache.entries.clear(cache.entries.by_key[evicted.key])
         for number in range(4):

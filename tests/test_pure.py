@@ -13,6 +13,7 @@ from modelfs.cache import eviction, open_cache
 from modelfs.config import Config
 from modelfs.digest import Digest
 from modelfs.errors import Corrupt
+from modelfs.journal import Journal
 from modelfs.kernel.nodes import Nodes, Stale, inode_number
 from modelfs.listing import ROOT, Item, Listing
 from modelfs.transfer import plan
@@ -210,7 +211,7 @@ def test_node_ids_mean_the_same_to_the_next_daemon(visits):
     listing = Listing([Item("folder/file")])
     with tempfile.TemporaryDirectory() as folder:
         config = Config(cache_dir=Path(folder), min_free=0)
-        with open_cache(config) as cache:
+        with open_cache(config, Journal()) as cache:
             nodes, ids = Nodes(cache), {}
             for repo, (rev, pending) in visits.items():
                 key = f"{repo}@{'0' * 40}"
@@ -221,7 +222,7 @@ def test_node_ids_mean_the_same_to_the_next_daemon(visits):
                 assert inode_number(ids[key][-1]) == ids[key][-2] != ids[key][-1]
             meanings = {node: meaning(nodes, node) for each in ids.values() for node in each}
             unsettled = nodes.pending(("models", "never", "answered")).node()
-        with open_cache(config) as cache:
+        with open_cache(config, Journal()) as cache:
             nodes = Nodes(cache)
             assert {node: meaning(nodes, node) for node in meanings} == meanings
             for (key, before), (rev, _) in zip(ids.items(), visits.values(), strict=True):

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from tests.support import disks
-from tests.support.hub import Stall
-from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled, sha
+from tests.support.daemons import ASSASSIN
+from tests.support.hub import Flip, Stall
+from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled
 from tests.support.recipes import add, builds, recipe
 
 WEIGHTS = content(12 * MIB + 5)
@@ -106,24 +107,20 @@ def test_a_file_that_is_lost_during_its_download_is_fetched_again(mount, hub, da
     assert weights(fs).read_bytes() == WEIGHTS
 
 
-# Runs the command that follows, with every block of one partial file said to be in the page cache.
-SURVIVOR = """
-import runpy, sys
-from modelfs import cache
-name, _, _, *sys.argv = sys.argv[1:]
-cache.Store = lambda folder, index, _, store=cache.Store: store(folder, index, {name: range(13)})
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
-
 @pytest.mark.parametrize("sound", [True, False])
 def test_a_file_that_arrived_whole_before_a_crash_is_hashed_and_not_fetched(mount, hub, sound):
-    fs, name = mount(), f"sha256-{sha(WEIGHTS)}-{len(WEIGHTS)}.{'0' * 16}"
-    fs.stop()
-    (fs.cache / "partial" / name).write_bytes(WEIGHTS if sound else bytes(len(WEIGHTS)))
-    fs.command_prefix = [sys.executable, "-c", SURVIVOR, name]
-    assert weights(fs.start()).read_bytes() == WEIGHTS
-    assert hub.sent() == (0 if sound else len(WEIGHTS))
+    fs = mount(kept=True, start=False, command_prefix=[sys.executable, "-c", ASSASSIN])
+    fs.command_prefix += ["transfer.filler:Filler._judge", "before", trigger := fs.root / "trigger"]
+    trigger.touch()
+    if not sound:
+        hub.fault("content", Flip(10), times=1)
+    command = [sys.executable, "-m", "modelfs", "prefetch", weights(fs.start())]
+    with subprocess.Popen(command, env=fs.environment() | {"MODELFS_MOUNT": fs.path}) as prefetch:
+        assert fs.process.wait(30) == -9
+        fs.start()
+        assert prefetch.wait(30) == 0
+    assert weights(fs).read_bytes() == WEIGHTS
+    assert hub.sent() == (1 if sound else 2) * len(WEIGHTS)
 
 
 def test_an_engine_that_lost_a_file_is_built_again(mount):

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from modelfs import processes
+from tests.support.daemons import ASSASSIN
 from tests.support.hub import Flip, Hang
 from tests.support.readers import (
     MIB,
@@ -33,23 +34,6 @@ PATIENT = 'open_timeout = "1h"\nread_timeout = "1h"\nstall_timeout = "1h"\n'
 ENDINGS = {"kill": signal.SIGKILL, "watchdog": signal.SIGABRT, "restart": signal.SIGUSR2}
 NO_CORE = ["prlimit", "--core=0"]
 READ = "import hashlib, sys; print(hashlib.sha256(open(sys.argv[1], 'rb').read()).hexdigest())"
-
-# Runs the command that follows, which dies before or after a method once a file exists.
-ASSASSIN = """
-import os, pkgutil, runpy, sys
-target, when, trigger, _, _, *sys.argv = sys.argv[1:]
-owner, _, name = target.rpartition(".")
-owner = pkgutil.resolve_name(f"modelfs.{owner}")
-method = getattr(owner, name)
-def fatal(*arguments, **options):
-    result = method(*arguments, **options) if when == "after" else None
-    if os.path.exists(trigger):
-        os.unlink(trigger)
-        os.kill(os.getpid(), 9)
-    return result if when == "after" else method(*arguments, **options)
-setattr(owner, name, fatal)
-runpy.run_module("modelfs", run_name="__main__")
-"""
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Content-addressed files on disk, their index, the budget and eviction."""
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from modelfs.cache.catalog import Catalog
 from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
 from modelfs.cache.mapped import Mapped
-from modelfs.cache.store import NOTHING_UNSAVED, Store
+from modelfs.cache.store import Store
 from modelfs.config import Config
 from modelfs.journal import Journal
 

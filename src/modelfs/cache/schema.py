@@ -21,7 +21,7 @@ CREATE TABLE uses (entry TEXT, digest TEXT, PRIMARY KEY (entry, digest)) WITHOUT
 CREATE TABLE partials (name TEXT PRIMARY KEY, blocks BLOB NOT NULL);
 CREATE TABLE engines (
     hash TEXT PRIMARY KEY, spec TEXT NOT NULL, state TEXT NOT NULL, log BLOB NOT NULL);
-CREATE TABLE anchors (id INTEGER PRIMARY KEY, path TEXT NOT NULL, version TEXT NOT NULL);
+CREATE TABLE config_pins (target TEXT, pinned TEXT, PRIMARY KEY (target, pinned)) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT};
 """
 
@@ -38,8 +38,7 @@ _SOUND = {
     "partials": "typeof(name) = 'text' AND typeof(blocks) = 'blob'",
     "engines": """typeof(hash) = 'text' AND typeof(spec) = 'text' AND typeof(state) = 'text'
         AND typeof(log) = 'blob'""",
-    "anchors": """typeof(version) = 'text' AND typeof(path) = 'text' AND path LIKE '[%'
-        AND json_valid(path)""",
+    "config_pins": "typeof(target) = 'text' AND typeof(pinned) = 'text'",
 }
 
 

@@ -23,7 +23,7 @@ from modelfs.cache.folder import furnish, names, sync
 from modelfs.cache.index import Index
 from modelfs.cache.unsaved import Unsaved
 from modelfs.digest import PATTERN, Digest
-from modelfs.journal import Journal
+from modelfs.journal import Journal, Notes
 
 _PARTIAL = re.compile(rf"({PATTERN.pattern})\.[0-9a-f]{{16}}", re.ASCII)
 
@@ -34,7 +34,8 @@ class Store:
         self.blobs: dict[Digest, Blob] = {}
         self.used = 0
         self.on_discard: Callable[[Blob], None] = lambda _: None  # an unchecked or bad one
-        self.condemned: set[Digest] = set()  # files of which a copy has failed a check
+        self._condemned: Notes[str, bool] = journal.notes("condemned", bool)
+        self.condemned = set(map(Digest, self._condemned.read()))  # a copy has failed a check
         self.on_remove: Callable[[Digest], None] = lambda _: None
         self._unwritten = 0
         self._index = index
@@ -54,6 +55,8 @@ class Store:
         blobs = map(Blob, digests, map(prefix.__add__, found), costs)
         self.blobs.update(zip(digests, blobs, strict=True))
         self.used = sum(costs)
+        for digest in self.condemned & self.blobs.keys():
+            self.blobs[digest].replaces_bad = True
 
     def _load_partial(self) -> None:
         unsaved = self._unsaved.blocks
@@ -96,6 +99,7 @@ class Store:
     def condemn(self, blob: Blob) -> None:
         """Drop a file that failed a check. Handles that read through the daemon fail from now."""
         self.condemned.add(blob.digest)
+        self._condemned.put(str(blob.digest), True)
         self.on_discard(blob)
         self._delete(blob.path)
         self._forget(blob)

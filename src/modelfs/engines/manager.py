@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import trio
 

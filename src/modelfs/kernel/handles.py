@@ -173,7 +173,7 @@ class Handles:
             self._open[node.id] = node
             blob = self._tree.cache.store.intact(reader.file.digest)
             if note.spoiled or (note.unchecked and not blob) or (note.bad_pages and not handle_id):
-                node.source = Blob(reader.file.digest, "", b"")
+                node.source = Blob.partial(reader.file.digest, "", b"")
                 node.source.discarded = True
                 self._node_notes.put(node.id, node.note())
             elif node.backing:
