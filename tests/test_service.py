@@ -48,11 +48,16 @@ exec chroot . sh -c 'echo ready; exec cat'
 
 def settings_of(unit):
     settings = {}
-    for line in unit.splitlines():
+    for line in unit.replace("\\\n", " ").splitlines():
         key, equals, value = line.partition("=")
         if equals and not line.startswith("#"):
             settings.setdefault(key, []).append(value)
     return settings
+
+
+def script_of(*commands):
+    """The unit's lines for root, as a shell script."""
+    return "; ".join(command.lstrip("-+").replace("$$", "$") for command in commands)
 
 
 class Host:
@@ -162,7 +167,9 @@ def test_a_running_systemd_is_told_to_start_and_stop(host):
         "mkdir -p /run/systemd/system /opt/bin;"
         "printf '#!/bin/sh\\necho $@ >> /tmp/calls' > /opt/bin/systemctl; chmod +x /opt/bin/*"
     )
-    host.run(f"{MODELFS} install --no-start; {MODELFS} install; {MODELFS} install --uninstall")
+    assert "restart" not in host.run(f"{MODELFS} install --no-start")
+    assert "until `systemctl restart modelfs`" in host.run(f"{MODELFS} install")
+    host.run(f"{MODELFS} install --uninstall")
     assert host.run("cat /tmp/calls").splitlines() == [
         *("enable modelfs.service", "daemon-reload"),
         *("enable modelfs.service", "daemon-reload", "start modelfs.service"),
@@ -201,7 +208,7 @@ def test_the_unit_runs_as_its_own_user_with_one_capability(host, hub, token):
             for awaited in (b"READY=1", b"WATCHDOG=1"):
                 while awaited not in notify.recv(4096):
                     pass
-            host.run(unit["ExecStartPost"][0].lstrip("-+").replace("$$", "$"))
+            host.run(script_of(*unit["ExecStartPost"]))
             read_ahead = "cat /sys/class/bdi/$(mountpoint -d /mnt/modelfs)/read_ahead_kb"
             assert host.run(read_ahead) == "2048\n"
 
@@ -221,3 +228,34 @@ def test_the_unit_runs_as_its_own_user_with_one_capability(host, hub, token):
             daemon.kill()
             host.run("umount -fc /mnt/modelfs || true")
             daemon.wait()
+
+
+def test_a_mount_is_kept_only_while_another_daemon_may_come(host):
+    unit = settings_of(SHIPPED_UNIT.read_text())
+    host.run(
+        "useradd --system modelfs; mkdir -p /mnt/modelfs /opt/bin;"
+        "printf '#!/bin/sh\\necho \"7 modelfs.service $JOB running\"' > /opt/bin/systemctl;"
+        "chmod +x /opt/bin/*"
+    )
+    succeed = script_of(*unit["ExecStartPre"], unit["ExecStartPost"][0])
+
+    def is_kept(job, result, status, starts=0, owner="modelfs"):
+        options = f"fd=3,rootmode=40000,user_id=$(id -u {owner}),group_id=0,allow_other"
+        steps = [
+            f"mount -ic -t fuse.modelfs -o {options} dead /mnt/modelfs 3<>/dev/fuse",
+            *[succeed] * 5,
+            script_of(*unit["ExecStartPre"] * starts, *unit["ExecStopPost"]),
+            "if umount -cl /mnt/modelfs; then echo kept; fi",
+        ]
+        variables = f"export JOB={job} SERVICE_RESULT={result} EXIT_STATUS={status}"
+        return "kept" in host.run("\n".join([variables, *steps]))
+
+    assert is_kept("restart", "success", 0)
+    assert is_kept("", "signal", "KILL")
+    assert is_kept("start", "exit-code", 203, starts=4)
+    assert not is_kept("start", "exit-code", 1, starts=5)
+    assert not is_kept("start", "timeout", "KILL", starts=5)
+    assert not is_kept("start", "exit-code", 2)
+    assert not is_kept("stop", "timeout", "KILL")
+    assert not is_kept("", "success", "TERM")
+    assert is_kept("stop", "exit-code", 2, starts=5, owner="root")

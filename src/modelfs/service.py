@@ -49,7 +49,7 @@ def install(start: bool) -> Iterator[str]:
             yield f"created {folder}"
     yield from _add_links()
     replacing = UNIT.exists()
-    if changed := not replacing or UNIT.read_text() != unit:
+    if not replacing or UNIT.read_text() != unit:
         UNIT.write_text(unit)
         UNIT.chmod(0o644)
         yield f"wrote {UNIT}"
@@ -64,8 +64,8 @@ def install(start: bool) -> Iterator[str]:
         yield f"{UNIT.name} is running, with its mount at {MOUNT}"
     else:
         yield f"enabled {UNIT.name}; start it with `systemctl start {NAME}`"
-    if replacing and changed:
-        yield f"a daemon that was running keeps the old unit until `systemctl restart {NAME}`"
+    if replacing:
+        yield f"a daemon that was running keeps its old code until `systemctl restart {NAME}`"
 
 
 def uninstall() -> Iterator[str]:
