@@ -1,14 +1,12 @@
 """The stores' objects that the catalog has, by path, and what their folders were seen to hold."""
 
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from modelfs.cache.index import Index
 
 T = TypeVar("T")
 Path = tuple[str, ...]
-
-_TABLE = "store_folders"  # made on first use
 
 
 class ObjectIndex(Generic[T]):
@@ -16,7 +14,9 @@ class ObjectIndex(Generic[T]):
         self._index = index
         self._versions: dict[Path, list[T]] = {}
         self._names: dict[Path, set[str]] = {}
-        self._saved = {tuple(path.split("/")) for path in self._read(f"SELECT path FROM {_TABLE}")}
+        self._saved = {
+            tuple(path.split("/")) for (path,) in index.read("SELECT path FROM store_folders")
+        }
 
     def add(self, path: Path, version: T) -> None:
         self._versions.setdefault(path, []).append(version)
@@ -52,17 +52,12 @@ class ObjectIndex(Generic[T]):
         write, key = self._index.write, "/".join(path)
         if content is not None:
             self._saved.add(path)
-            write(f"CREATE TABLE IF NOT EXISTS {_TABLE} (path TEXT PRIMARY KEY, content BLOB)")
-            write(f"INSERT OR REPLACE INTO {_TABLE} VALUES (?, ?)", key, content)
+            write("INSERT OR REPLACE INTO store_folders VALUES (?, ?)", key, content)
         elif path in self._saved:
             self._saved.remove(path)
-            write(f"DELETE FROM {_TABLE} WHERE path = ?", key)
+            write("DELETE FROM store_folders WHERE path = ?", key)
 
     def saved_folder(self, path: Path) -> bytes | None:
-        query = f"SELECT content FROM {_TABLE} WHERE path = ?"
-        found = self._read(query, "/".join(path)) if path in self._saved else []
-        return bytes(found[0]) if found else None
-
-    def _read(self, query: str, *values: str) -> list[Any]:
-        exists = self._index.read("SELECT 1 FROM sqlite_master WHERE name = ?", _TABLE)
-        return [value for (value,) in self._index.read(query, *values)] if exists else []
+        query = "SELECT content FROM store_folders WHERE path = ?"
+        rows = self._index.read(query, "/".join(path)) if path in self._saved else []
+        return bytes(rows[0][0]) if rows else None
