@@ -190,7 +190,7 @@ def test_blocks_that_outlived_a_crash_count_as_present_and_unsaved(config, block
         assert attempt.matches() == (len(present) == 3)
         attempt.file.close()
     with open_cache(config, Journal()) as cache:
-        assert not cache.store.blobs and not os.path.exists(path)
+        assert not cache.store.blobs and not os.path.exists(blob.path)
 
 
 def test_only_resize_evicts_and_it_spares_holds(config):
