@@ -47,7 +47,11 @@ class S3Settings(_Remote):
 
     @property
     def secrets(self) -> list[Path]:
-        return [file for file in (self.access_key_file, self.secret_key_file) if file]
+        files = [self.access_key_file, self.secret_key_file]
+        if self.profile or self.credentials == "instance":
+            files += [Path(os.path.expanduser("~/.aws"))]
+            files += [Path(name) for name in map(os.environ.get, _AWS_FILES) if name]
+        return [file for file in files if file]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +132,7 @@ _AWS_KEYS = {
     "AWS_SECRET_ACCESS_KEY": "secret_key",
     "AWS_SESSION_TOKEN": "session_token",
 }
+_AWS_FILES = ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
 _AIS = {
     "AIS_ENDPOINT": "endpoint",
     "AIS_AUTHN_TOKEN": "token",
@@ -175,6 +180,18 @@ def shared_from(table: object, stores: Mapping[str, StoreSettings]) -> SharedSet
                 "use a store with credentials, or a folder that is not public",
             )
         return shared
+
+
+def secrets_of(
+    stores: Mapping[str, StoreSettings], shared: SharedSettings | None, file: Path | None
+) -> list[Path]:
+    """What no builder may read: keys, the config file that may hold some, and private folders."""
+    found = [path for store in stores.values() for path in store.secrets]
+    if file and any(isinstance(store, _Remote) and store.private for store in stores.values()):
+        found.append(file)
+    if shared and shared.publish_private and isinstance(shared.store, LocalSettings):
+        found.append(shared.store.path / shared.bucket / shared.prefix)
+    return found
 
 
 def no_such_store(name: str) -> BadInput:

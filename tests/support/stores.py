@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,9 @@ class Bucket:
         self.kind = str(table["kind"])
         self.name = f"bucket-{next(_numbers)}"
         self.url = f"{self.kind}://{self.name}"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
 
     def config(self, store: str = "", **changes: object) -> str:
         """TOML for a store, named after its kind unless `store` says. None drops a setting."""

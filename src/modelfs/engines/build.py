@@ -4,7 +4,7 @@ import hashlib
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 import trio
@@ -23,6 +23,7 @@ from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import Busy, Corrupt, ModelfsError, as_error
 from modelfs.listing import MAX_FILES, Item, Listing
 from modelfs.recipes import Recipe
+from modelfs.shared.engines import Built
 
 _LOOK_EVERY = 0.02  # seconds
 _SAVE_LOG_EVERY = 1
@@ -52,14 +53,42 @@ class Builder:
             size = sum(disk_cost(file.stat().st_size) for file in set(found.values()))
             stage.fit(max(size, stage.used))
             listing, files = await trio.to_thread.run_sync(_list, spec, found)
-            build_id = hashlib.sha256(listing.pack()).hexdigest()[:40]
-            revision = await self._cache.catalog.add(
-                engine_key(spec.hash, build_id), engine.state.restricted, time.time(), listing
-            )
-            self._publish(engine, revision, files, stage, seconds)
-            hold = self._cache.entries.hold(
-                revision.key, next(iter(files)), engine.path, os.getpid()
-            )
+            return await self._install(engine, listing, files, stage, seconds)
+
+    async def take(
+        self,
+        engine: Engine,
+        built: Built,
+        fetch: Callable[[Mapping[Digest, Path]], Awaitable[None]],
+    ) -> tuple[Revision, Hold]:
+        """As `build`, from another host's outputs. The manifest is this host's own."""
+        spec, wanted = engine.spec, {file.path: file.digest for file in built.files if file.digest}
+        async with staging(self._cache) as stage:
+            stage.lay_out({})
+            paths = {digest: stage.out / digest for digest in wanted.values()}
+            stage.take(sum(disk_cost(digest.size) for digest in paths))
+            await fetch(paths)
+            found = {name: paths[digest] for name, digest in wanted.items()}
+            found[MANIFEST] = _write_manifest(spec, stage.work)
+            listing, files = await trio.to_thread.run_sync(_list, spec, found)
+            if [file for file in listing.files if file.path != MANIFEST] != built.files:
+                raise Corrupt("its files do not match their digests")
+            return await self._install(engine, listing, files, stage, built.seconds)
+
+    async def _install(
+        self,
+        engine: Engine,
+        listing: Listing,
+        files: dict[Digest, Path],
+        stage: Staging,
+        seconds: float,
+    ) -> tuple[Revision, Hold]:
+        build_id = hashlib.sha256(listing.pack()).hexdigest()[:40]
+        revision = await self._cache.catalog.add(
+            engine_key(engine.spec.hash, build_id), engine.state.restricted, time.time(), listing
+        )
+        self._publish(engine, revision, files, stage, seconds)
+        hold = self._cache.entries.hold(revision.key, next(iter(files)), engine.path, os.getpid())
         return revision, hold
 
     async def _run(self, engine: Engine, recipe: Recipe, stage: Staging) -> None:
@@ -150,9 +179,12 @@ def _collect(spec: Spec, recipe: Recipe, out: Path) -> dict[str, Path]:
     files = outputs.collect(out, recipe.outputs)
     if len(files) > MAX_FILES:
         raise ModelfsError(f"the builder left over {MAX_FILES:,} files")
-    files[MANIFEST] = out.parent / MANIFEST
-    files[MANIFEST].write_bytes(spec.manifest())
-    return files
+    return files | {MANIFEST: _write_manifest(spec, out.parent)}
+
+
+def _write_manifest(spec: Spec, folder: Path) -> Path:
+    (folder / MANIFEST).write_bytes(spec.manifest())
+    return folder / MANIFEST
 
 
 def _list(spec: Spec, files: dict[str, Path]) -> tuple[Listing, dict[Digest, Path]]:

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import trio
 
@@ -16,12 +17,14 @@ from modelfs.engines.build import Builder
 from modelfs.engines.cap import Cap
 from modelfs.engines.planner import Models, Planner
 from modelfs.engines.registry import Engine, Registry
+from modelfs.engines.sharing import Sharing
 from modelfs.engines.spec import MANIFEST
 from modelfs.engines.staging import clear_leftovers
 from modelfs.engines.toolbox import Toolbox, tail
 from modelfs.errors import Corrupt, ModelfsError, NoSpace, as_error
 from modelfs.flights import Flights
 from modelfs.recent import Recent
+from modelfs.shared.tier import Tier
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,13 @@ _INPUT_TRIES = 3
 
 class Engines:
     def __init__(
-        self, cache: Cache, config: Config, models: Models, toolbox: Toolbox, nursery: trio.Nursery
+        self,
+        cache: Cache,
+        config: Config,
+        models: Models,
+        toolbox: Toolbox,
+        tier: Tier,
+        nursery: trio.Nursery,
     ) -> None:
         clear_leftovers(cache)
         self.registry = Registry(cache)
@@ -44,6 +53,7 @@ class Engines:
         self._models = models
         self._nursery = nursery
         self._builder = Builder(cache, self.registry, toolbox)
+        self._sharing = Sharing(tier, config, self.registry, self._builder)
         self._builds = Flights[Revision](nursery)
         self._saves = Flights[None](nursery)
         self._slots = trio.CapacityLimiter(config.builds)
@@ -103,15 +113,17 @@ class Engines:
                 raise failure
             if self._just_tried.get(engine.spec.hash) and (obstacle := self.obstacle(engine)):
                 raise obstacle.with_traceback(None)
-        return await self.build(engine, retry=retry)
+        return await self.build(engine, retry=retry, afresh=False)
 
-    async def build(self, engine: Engine, *, retry: bool) -> Revision:
+    async def build(self, engine: Engine, *, retry: bool, afresh: bool = True) -> Revision:
         """Build it, or join its build, which goes on if the caller leaves.
 
-        A copy that is there stays until this succeeds.
+        A copy that is there stays until this succeeds. `afresh` takes none from the shared tier,
+        and replaces the one there.
         """
         engine.activity = engine.activity or "queued"
-        return await self._builds.join(engine, lambda: self._attempt(engine, retry)).result()
+        attempt = partial(self._attempt, engine, retry, afresh)
+        return await self._builds.join(engine, attempt).result()
 
     async def save(self, revision: Revision) -> None:
         """Return once the engine would survive a power cut."""
@@ -123,27 +135,16 @@ class Engines:
             self._cache.entries.touch(engine.state.revision or "/")
             await handed.wait()
 
-    async def _attempt(self, engine: Engine, retry: bool) -> Revision:
+    async def _attempt(self, engine: Engine, retry: bool, afresh: bool) -> Revision:
         try:
             await self.check_tools(engine)
             checked = time.monotonic()
             for handed in list(self._handing.values()) if self._config.max_engines else ():
                 await handed.wait()
             self.cap.require_place(engine)
-            for _ in range(_INPUT_TRIES):
-                upstream = await self._ensure_upstream(engine, retry)
-                # Inputs are held only in the slot, or a queue would crowd out the running build.
-                async with self._slots:
-                    if upstream and not self.built(upstream):
-                        continue
-                    with ExitStack() as holding:
-                        inputs = await self._hold_inputs(engine, upstream, holding)
-                        if time.monotonic() - checked > 1:
-                            await self.check_tools(engine)
-                        revision, hold = await self._run(engine, inputs)
-                break
-            else:
-                raise NoSpace("its input is evicted each time before its turn", "raise the limit")
+            build = partial(self._build_here, engine, retry, checked)
+            revision, hold = await self._sharing.obtain(engine, build, afresh)
+            self._obstacles.drop(engine.spec.hash)
         except ModelfsError as error:
             if engine.activity:  # it never ran
                 self._obstacles.put(engine.spec.hash, error, _LONGEST_BACKOFF)
@@ -156,6 +157,22 @@ class Engines:
         self._saves.join(revision, lambda: self._save(revision))
         self.cap.trim(spare=engine)
         return revision
+
+    async def _build_here(
+        self, engine: Engine, retry: bool, checked: float
+    ) -> tuple[Revision, Hold]:
+        for _ in range(_INPUT_TRIES):
+            upstream = await self._ensure_upstream(engine, retry)
+            # Inputs are held only in the slot, or a queue would crowd out the running build.
+            async with self._slots:
+                if upstream and not self.built(upstream):
+                    continue
+                with ExitStack() as holding:
+                    inputs = await self._hold_inputs(engine, upstream, holding)
+                    if time.monotonic() - checked > 1:
+                        await self.check_tools(engine)
+                    return await self._run(engine, inputs)
+        raise NoSpace("its input is evicted each time before its turn", "raise the limit")
 
     async def _run(self, engine: Engine, inputs: dict[str, Blob]) -> tuple[Revision, Hold]:
         state, spec = engine.state, engine.spec

@@ -24,7 +24,9 @@ def tail(output: bytes, lines: int) -> str:
 
 
 class Toolbox:
-    def __init__(self, mount: Path, hidden: Sequence[Path], nursery: trio.Nursery) -> None:
+    def __init__(
+        self, mount: Path, hidden: Callable[[], Sequence[Path]], nursery: trio.Nursery
+    ) -> None:
         self._mount = mount
         self._hidden = hidden
         self._probes = Flights[Tools](nursery)
@@ -39,7 +41,7 @@ class Toolbox:
     ) -> int:
         box = sandbox.Box(
             work=work,
-            hidden=self._hidden,
+            hidden=self._hidden(),
             mount=self._mount,
             reads=recipe.reads,
             network=recipe.network,

@@ -171,11 +171,15 @@ class Http:
             dispose(response)
         return bytes(data)
 
-    def _manager(self, url: str) -> urllib3.PoolManager:
+    def proxy_for(self, url: str) -> str | None:
         parts = urlsplit(url)
         proxy = self._proxies.get(parts.scheme) or self._proxies.get("all")
         if proxy and urllib.request.proxy_bypass(parts.netloc.rpartition("@")[2]):
-            proxy = None
+            return None
+        return proxy
+
+    def _manager(self, url: str) -> urllib3.PoolManager:
+        proxy = self.proxy_for(url)
         with self._lock:
             if proxy not in self._managers:
                 self._managers[proxy] = self._connect(proxy)

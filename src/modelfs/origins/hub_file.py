@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import urllib3
 
+from modelfs.digest import Digest
 from modelfs.errors import Denied, ModelfsError, Unavailable
 from modelfs.origins.http import CHECK_NETWORK, REDIRECTS, Body, Http, dispose
 from modelfs.origins.hub_answers import refusal, retry_after
@@ -19,6 +20,7 @@ _REMEMBER_DENIAL = 10  # seconds
 _REMEMBER_LOCATION = 60
 _REMEMBER_UNSEEKABLE = 300  # finding it out wastes the start of every parallel request
 _STALE_SIGNATURE = (400, 401, 403, 404, 410)
+_PEERS_SHARE = "X-Dragonfly-Content-For-Calculating-Task-ID"
 
 
 class HubFiles:
@@ -32,22 +34,31 @@ class HubFiles:
         self.locations = Recent[str, str]()  # loaders open a file several times
         self.unseekable = Recent[str, bool]()  # by suffix: a CDN may ignore Range for text alone
 
-    def source(self, repo: str, commit: str, path: str, size: int) -> "HubFile":
-        return HubFile(self, f"{self.gate.endpoint}/{repo}/resolve/{commit}/{quote(path)}", size)
+    def source(
+        self, repo: str, commit: str, path: str, size: int, public: Digest | None = None
+    ) -> "HubFile":
+        """`public` is the file's digest, if anybody may have the file."""
+        url = f"{self.gate.endpoint}/{repo}/resolve/{commit}/{quote(path)}"
+        return HubFile(self, url, size, public)
 
     def request(
-        self, method: str, url: str, headers: dict[str, str]
+        self, method: str, url: str, headers: dict[str, str], public: Digest | None = None
     ) -> tuple[str, urllib3.BaseHTTPResponse]:
         """HEAD stops at the first URL off the Hub. Any refusal by the Hub itself is raised."""
         credentials = self.gate.credentials()
         denied = self._denied.get(url)
         if denied and denied[0] == credentials:
             raise Denied(denied[1].cause, denied[1].remedy)
+
+        def for_hop(hop: str) -> dict[str, str]:
+            sent = self.gate.enter("resolvers", hop)
+            # Peers serve whoever names the digest, and pass a request's headers among themselves.
+            if public and not sent and self._http.proxy_for(hop):
+                sent = {_PEERS_SHARE: public.hex}
+            return {"User-Agent": self._agent, **headers, **sent}
+
         last, response = self._http.request(
-            method,
-            url,
-            lambda hop: {"User-Agent": self._agent, **headers, **self.gate.enter("resolvers", hop)},
-            lambda hop: method == "GET" or self.gate.is_hub(hop),
+            method, url, for_hop, lambda hop: method == "GET" or self.gate.is_hub(hop)
         )
         signed = not self.gate.is_hub(last) or (
             "/resolve" not in urlsplit(last).path and "X-Error-Code" not in response.headers
@@ -62,7 +73,8 @@ class HubFiles:
 
 
 class HubFile:
-    def __init__(self, files: HubFiles, url: str, size: int) -> None:
+    def __init__(self, files: HubFiles, url: str, size: int, public: Digest | None) -> None:
+        self._public = public
         self._suffix = posixpath.splitext(url)[1]
         self.seekable = not files.unseekable.get(self._suffix)
         self._files = files
@@ -86,10 +98,11 @@ class HubFile:
         whole = not seek or end - start == self._size
         headers = {} if whole else {"Range": f"bytes={start}-{end - 1}"}
         location = (self._location or self._url) if whole else self._locate(stale=None)
-        url, response = self._files.request("GET", location, headers)
+        url, response = self._files.request("GET", location, headers, self._public)
         if response.status in _STALE_SIGNATURE:
             dispose(response)
-            url, response = self._files.request("GET", self._locate(stale=location), headers)
+            location = self._locate(stale=location)
+            url, response = self._files.request("GET", location, headers, self._public)
         try:
             return Body(url, response, self._position(url, response, start, end, whole))
         except (ModelfsError, RangeIgnored):

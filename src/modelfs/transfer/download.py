@@ -18,6 +18,7 @@ from modelfs.origins.retry import Patience, back_off
 from modelfs.transfer import plan
 from modelfs.transfer.attempt import Attempt
 from modelfs.transfer.job import Job, stalled
+from modelfs.transfer.route import Route
 from modelfs.units import MIB
 
 SMALL = 4 * MIB  # up to this size a file is fetched by one request, and checked before it opens
@@ -49,7 +50,8 @@ class Need(IntEnum):
 class Download:
     def __init__(self, file: RemoteFile) -> None:
         self.file = file
-        self.source = file.source()
+        self.origin = file.source()
+        self.route = Route()
         self.blocks = block_count(file.digest.size)
         self.located = file.digest.size <= SMALL  # one request does for those
         self.proven = False  # some of its content has arrived
@@ -69,6 +71,10 @@ class Download:
         self._failures = 0
         self._failed_at = 0.0
         self._retry_at = 0.0
+
+    @property
+    def source(self) -> Source:
+        return self.route.copy or self.origin
 
     @property
     def blob(self) -> Blob | None:
@@ -119,7 +125,7 @@ class Download:
         return range(0) if block is None else range(block, block + 1)
 
     def _may_start(self) -> bool:
-        if not self.free or time.monotonic() < self._retry_at:
+        if not self.free or time.monotonic() < self._retry_at or self.route.is_waiting():
             return False
         if any(not job.blocks or not self.source.seekable for job in self.jobs):
             return False

@@ -73,11 +73,13 @@ class Filler:
 
     def _judge(self, download: Download, attempt: Attempt) -> None:
         if not attempt.matches():
+            download.route.mismatched()
             raise Corrupt(
                 "the bytes from the origin do not match the file's digest",
                 "open it again; if this repeats, check the mirror or proxy",
             )
         attempt.blob.verified = True
+        download.route.verified()
         download.progressed()
         download.wake_all()
         self.advance(download)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from io import FileIO
 
+import trio
+
 from modelfs.cache.blob import BLOCK, Blob
 from modelfs.errors import Unavailable
 from modelfs.origins.protocol import Source, Stream
@@ -35,6 +37,7 @@ class Job:
         self.landed = 0
         self.started = self.moved = time.monotonic()
         self.aborted = False
+        self._scope = trio.CancelScope()
         self._file = file
         self._seek = source.seekable
         self._stream: Stream | None = None
@@ -44,7 +47,24 @@ class Job:
         if stream := self._stream:
             stream.abort()
 
-    def run(self, throttle: Throttle, on_block: Callable[[int], None]) -> None:
+    def cut_if_stalled(self, timeout: float) -> None:
+        """A read that nothing can cut, as from a dead NFS server, is left behind in the end."""
+        silence = time.monotonic() - self.moved
+        if silence > 2 * timeout and self.aborted:
+            self._scope.cancel()
+        if silence > timeout:
+            self.abort()
+
+    async def run(
+        self, throttle: Throttle, on_block: Callable[[int], None], threads: trio.CapacityLimiter
+    ) -> None:
+        with self._scope:
+            return await trio.to_thread.run_sync(
+                self._run, throttle, on_block, limiter=threads, abandon_on_cancel=True
+            )
+        raise stalled()
+
+    def _run(self, throttle: Throttle, on_block: Callable[[int], None]) -> None:
         if self.sample:
             return self.source.release(self.source.open(0, 1, self._seek), healthy=True)
         if not self.blocks:
@@ -75,9 +95,9 @@ class Job:
             self.moved = began + delay
             if delay:
                 time.sleep(delay)
+            data = buffer[: 0 if self.aborted else stream.readinto(buffer[:size])]
             if self.aborted:
                 raise stalled()
-            data = buffer[: stream.readinto(buffer[:size])]
             rate = len(data) / max(time.monotonic() - began, 1e-6)
             piece = max(
                 _SHORTEST_READ, min(16 * piece, _LONGEST_READ, int(rate * _READ_SECONDS) & -4096)

@@ -18,6 +18,7 @@ from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
 from modelfs.transfer.filler import Filler
 from modelfs.transfer.job import Job
 from modelfs.transfer.meter import Meter
+from modelfs.transfer.route import Route
 from modelfs.transfer.throttle import Throttle
 
 Ts = TypeVarTuple("Ts")
@@ -37,7 +38,8 @@ class Scheduler:
         self._changed: set[Download] = set()
         self.filler = Filler(cache, nursery, self.poke)
         self._nursery = nursery
-        self._throttle = Throttle(config.bandwidth)
+        self.throttle = Throttle(config.bandwidth)
+        self.route: Callable[[Download], Route] = lambda _: Route()
         self._connections = config.connections
         if config.bandwidth:
             self._connections = min(config.connections, 1 + config.bandwidth // _RATE_A_CONNECTION)
@@ -51,8 +53,11 @@ class Scheduler:
         download = self.downloads.get(file.digest)
         if download is None:
             download = self.downloads[file.digest] = Download(file)
+            download.route = self.route(download)
         elif download.error and download.file.entry != file.entry:
-            download.file, download.source = file, file.source()
+            download.route.close()
+            download.file, download.origin = file, file.source()
+            download.route = self.route(download)
         self.poke(download)
         return download
 
@@ -98,10 +103,11 @@ class Scheduler:
 
     def _tend(self, download: Download) -> None:
         """Cut stalled requests, and retire a download that is done or no longer wanted."""
-        now, attempt = time.monotonic(), download.attempt
+        attempt = download.attempt
         evicted = attempt is not None and attempt.blob.discarded
         for job in download.jobs:
-            if job.blob.discarded or now - job.moved > self.config.stall_timeout:
+            job.cut_if_stalled(self.config.stall_timeout)
+            if job.blob.discarded:
                 job.abort()
         if download.users:
             if evicted or not download.file.digest.size:
@@ -120,7 +126,8 @@ class Scheduler:
             and (done or not (download.background or download.lacks_header))
         ):
             del self.downloads[download.file.digest]
-            download.source.close()
+            download.route.close()
+            download.origin.close()
             if attempt:
                 attempt.file.close()
             self.cache.entries.tidy(download.file.digest)
@@ -171,6 +178,9 @@ class Scheduler:
         attempt = self.filler.begin(download)
         if not attempt.free:
             return
+        if not download.route.admit():
+            self._running += 1  # so that a host claims no more files than it can work on
+            return self._nursery.start_soon(self._consult, download, download.route)
         blocks = download.next_range(attempt, size)
         # Nothing is evicted until the origin has shown that it will send this file.
         sample = not download.proven and self.cache.budget.would_evict(attempt.blob, blocks)
@@ -187,6 +197,14 @@ class Scheduler:
         self._running += 1
         self._nursery.start_soon(self._run, download, job)
 
+    async def _consult(self, download: Download, route: Route) -> None:
+        try:
+            await route.consult()
+        except Exception as error:
+            download.failed(as_error(error))
+        self._running -= 1
+        self.poke(download)
+
     async def _run(self, download: Download, job: Job) -> None:
         token = trio.lowlevel.current_trio_token()
 
@@ -194,13 +212,12 @@ class Scheduler:
             token.run_sync_soon(land, block)
 
         def land(block: int) -> None:
-            if not self._nursery.cancel_scope.cancel_called:  # threads outlive a stopping daemon
+            # A thread can outlive its job, and a stopping daemon.
+            if job in download.jobs and not self._nursery.cancel_scope.cancel_called:
                 self._guard(download, self.filler.land, download, job, block)
 
         try:
-            await trio.to_thread.run_sync(
-                job.run, self._throttle, on_block, limiter=self._threads, abandon_on_cancel=True
-            )
+            await job.run(self.throttle, on_block, self._threads)
             if job.sample:
                 download.proven = True
             elif not job.blocks:
@@ -209,9 +226,10 @@ class Scheduler:
                 download.wake_all()
         except RangeIgnored:
             pass
-        except Exception as error:
-            if not job.blob.discarded:
-                download.failed(as_error(error), final=isinstance(error, Changed))
+        except Exception as cause:
+            error = as_error(cause)
+            if not job.blob.discarded and not download.route.absorbs(job.source, error):
+                download.failed(error, final=isinstance(error, Changed))
         if download.attempt and download.attempt.blob is job.blob:
             download.attempt.give_back(job.blocks[job.landed :])
         download.jobs.remove(job)

@@ -6,10 +6,11 @@ import trio
 
 from modelfs import names
 from modelfs.cache.catalog import Catalog, Ref, Revision
-from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision
+from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision, Offline, Unavailable
 from modelfs.flights import Flights
 from modelfs.origins.hub import Head, Hub
 from modelfs.recent import Recent
+from modelfs.shared.directory import Directory
 
 _REMEMBER_MISS = 60  # seconds
 _REMEMBER_FAULT = 3  # so that one failed load does not wait out an outage once for every stat
@@ -17,8 +18,11 @@ _REMEMBER_HEAD = 3  # from finding that a repo exists to entering its default br
 
 
 class Resolver:
-    def __init__(self, hub: Hub, catalog: Catalog, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, hub: Hub, directory: Directory, catalog: Catalog, nursery: trio.Nursery
+    ) -> None:
         self._hub = hub
+        self._directory = directory
         self._catalog = catalog
         self._heads = Flights[Head](nursery)
         self._revisions = Flights[Revision](nursery)
@@ -59,10 +63,13 @@ class Resolver:
             self._fresh.put((name.lower(), names.DEFAULT_REV), head, _REMEMBER_HEAD)
         except NoSuchRevision:
             pass
+        except (Offline, Unavailable):
+            if not await self._directory.has_repo(name):
+                raise
         self._existing.put(name.lower(), True, 3600)
 
     async def head(self, name: str, rev: str) -> Head:
-        """Ask the Hub."""
+        """Ask the Hub, or the shared tier if the Hub is away."""
         return await self._heads.join((name.lower(), rev), lambda: self._head(name, rev)).result()
 
     async def revision(self, head: Head) -> Revision:
@@ -97,7 +104,7 @@ class Resolver:
     async def _head(self, name: str, rev: str) -> Head:
         self._notice_new_token()
         try:
-            head = await self._hub.head(name, rev)
+            head = await self._directory.head(name, rev)
         except ModelfsError as error:
             self._note_miss(name, rev, error)
             raise
@@ -106,7 +113,7 @@ class Resolver:
 
     async def _list(self, key: str, head: Head) -> Revision:
         async def work() -> Revision:
-            listing = await self._hub.listing(head.repo, head.commit)
+            listing = await self._directory.listing(head)
             if listing.masked:
                 self._masked.put(key, True, 10)
             return await self._catalog.add(key, head.restricted, head.modified, listing)

@@ -1,0 +1,1 @@
+"""The shared tier: files, engines and names that a fleet keeps in one store."""
