@@ -56,6 +56,7 @@ def leases(bucket):
     return [key for key in bucket if "/leases/" in key]
 
 
+@pytest.mark.deadline(180)
 def test_hosts_that_start_together_download_once_and_build_once(host, hub, bucket):
     files = {"config.json": b"config", **shards(2, 20 * MIB)}
     hub.commit(REPO, files)
@@ -145,6 +146,7 @@ def test_a_branch_in_the_tier_moves_only_to_a_commit_that_loads(host, hub, local
     assert all((second.model(REPO) / name).read_bytes() == new[name] for name in new)
 
 
+@pytest.mark.parametrize("bucket", ["s3", "local"], indirect=True)
 def test_corrupt_copies_reach_no_reader_and_are_replaced(host, hub, bucket):
     first = host(bucket)
     engine(first)
@@ -278,6 +280,19 @@ def test_an_upload_keeps_no_reader_from_the_limit(host, hub, ais, ais_bucket):
     assert weights(fs) == sha(WEIGHTS)
     assert weights(fs, "acme/next") == sha(other)
     assert fs.json("status")["shared"]["uploading"] and fs.disk_usage() <= 36 * MIB
+
+
+def test_what_is_being_uploaded_is_evicted_last(host, hub, ais, ais_bucket):
+    for name in ("done", "next"):
+        hub.commit(f"acme/{name}", {"model.safetensors": content(24 * MIB, name)})
+    serve = ais.node.serve
+    ais.node.serve = lambda it: it.down.wait(60) if KEY in it.path else serve(it)
+    fs = host(ais_bucket, top='stall_timeout = "1m"', limit="60MiB")
+    fs.cli("prefetch", REPO)
+    fs.cli("prefetch", "acme/done")
+    eventually(lambda: len([key for key in ais_bucket if "/refs/" in key]) == 3)
+    fs.cli("prefetch", "acme/next")
+    assert {model["repo"] for model in fs.json("ls") if model["cached"]} == {REPO, "acme/next"}
 
 
 def test_private_content_is_published_only_on_request_and_stays_private(host, hub, local_bucket):
