@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from .by_name import measure_by_name
 from .cold import measure_cold
+from .commands import measure_commands
 from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
 from .engines import measure_engines
 from .eviction import measure_eviction
@@ -18,11 +20,22 @@ from .models import Model, write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
+from .telemetry import measure_telemetry
 from .waiters import measure_waiters
 from .warm import measure_warm
 from .workers import BenchmarkError, start_readers
 
-SECTIONS = ("cold", "warm", "header", "engines", "waiters", "eviction")
+SECTIONS = (
+    "cold",
+    "warm",
+    "by-name",
+    "header",
+    "engines",
+    "waiters",
+    "telemetry",
+    "eviction",
+    "commands",
+)
 SHAPES = ((1024, 4), (334, 1), (640, 40))
 
 
@@ -41,7 +54,7 @@ def main() -> int:
 
 def _run(options: argparse.Namespace) -> list[Target]:
     names = _available(options.contenders, options.rclone)
-    sections = set(options.sections) - {"eviction"}
+    sections = set(options.sections) - {"eviction", "commands"}
     targets = []
     with (
         tempfile.TemporaryDirectory(prefix="modelfs-bench-", dir=options.dir) as folder,
@@ -53,7 +66,7 @@ def _run(options: argparse.Namespace) -> list[Target]:
         for number, (mib, shards) in enumerate(options.shapes):
             if number and not options.all_shapes:
                 names = [name for name in names if name == MODELFS]
-                sections &= {"cold", "warm"}
+                sections &= {"cold", "warm", "by-name"}
             if not names or not sections:
                 break
             model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
@@ -62,6 +75,8 @@ def _run(options: argparse.Namespace) -> list[Target]:
             shutil.rmtree(model.folder)
     if "eviction" in options.sections:
         targets += measure_eviction(options.seeds)
+    if "commands" in options.sections:
+        targets += measure_commands(options.dir, options.models, options.warm_repeats)
     return targets
 
 
@@ -81,6 +96,8 @@ def _measure(
             targets += measure_cold(arena, model, link, cold, options.patterns, options.repeats)
     if "warm" in sections and mounts:
         targets += measure_warm(arena, model, mounts, options.patterns, options.warm_repeats)
+    if "by-name" in sections and MODELFS in names:
+        targets += measure_by_name(arena, model)
     if "header" in sections and mounts:
         targets += measure_header(arena, model, [n for n in cold if n in mounts], options.links)
     if "engines" in sections and MODELFS in names:
@@ -89,6 +106,8 @@ def _measure(
         )
     if "waiters" in sections and MODELFS in names:
         targets += measure_waiters(arena, model, options.waiters, options.repeats)
+    if "telemetry" in sections and MODELFS in names:
+        measure_telemetry(arena, model, options.repeats)
     return targets
 
 
@@ -143,7 +162,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--all-shapes",
         action="store_true",
-        help="run everything on every shape (default: after the first, only modelfs cold and warm)",
+        help="run everything on every shape (default: after the first, only modelfs loads)",
     )
     add(
         "--repeats",
@@ -158,6 +177,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"repeat a peer's case even once it has taken {PEER_SECONDS} s",
     )
     add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
+    add("--models", type=_positive, default=1000, help="cached, for commands (default: 1000)")
     add("--seeds", type=_positive, default=5, help="traces for eviction (default: 5)")
     add("--rclone", type=_program, default=shutil.which("rclone"), help="default: from PATH")
     add("--dir", default="/var/tmp", help="scratch space on a real disk (default: /var/tmp)")

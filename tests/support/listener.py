@@ -25,7 +25,7 @@ class Exchange(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         self._serve(self)
 
-    do_HEAD = do_POST = do_CONNECT = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_CONNECT = do_GET
 
     def log_message(self, format: str, *args: object) -> None:
         pass

@@ -16,9 +16,8 @@ SHORT_COMMIT = 12
 def result(as_json: bool, document: object, lines: Iterable[str]) -> None:
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(document)))
-    else:
-        for line in lines:
-            say(line)
+    elif shown := list(map(printable, lines)):
+        click.echo("\n".join(shown))
 
 
 def path(as_json: bool, document: object, found: Path) -> None:
@@ -43,13 +42,16 @@ def note(line: str) -> None:
 
 def failure(error: ModelfsError, as_json: bool) -> None:
     note(f"modelfs: {error}")
-    details = {
+    result(as_json, {"error": describe(error)}, ())
+
+
+def describe(error: ModelfsError) -> dict[str, object]:
+    return {
         "kind": type(error).__name__,
         "cause": printable(error.cause),
         "remedy": printable(error.remedy),
         "exit_code": error.exit_code,
     }
-    result(as_json, {"error": details}, ())
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:

@@ -23,8 +23,10 @@ from modelfs.engines.staging import clear_leftovers
 from modelfs.engines.toolbox import Toolbox, tail
 from modelfs.errors import Corrupt, ModelfsError, NoSpace, as_error
 from modelfs.flights import Flights
+from modelfs.journal import Notes
 from modelfs.recent import Recent
 from modelfs.shared.tier import Tier
+from modelfs.telemetry import hooks
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ _LONGEST_BACKOFF = 3600
 _REMEMBER_OBSTACLE = 3  # seconds
 _FIRST_READER = 1  # seconds for which a new engine waits to be opened
 _INPUT_TRIES = 3
+_MOST_DEATHS = 5  # of the daemon, before a build is taken for their cause
 
 
 class Engines:
@@ -46,7 +49,7 @@ class Engines:
     ) -> None:
         clear_leftovers(cache)
         self.registry = Registry(cache)
-        self.cap = Cap(cache, self.registry, config.max_engines)
+        self.cap = Cap(cache, self.registry, config)
         self.planner = Planner(cache, config, self.registry, models, toolbox)
         self._cache = cache
         self._config = config
@@ -60,10 +63,14 @@ class Engines:
         self._obstacles = Recent[str, ModelfsError]()
         self._just_tried = Recent[str, bool]()
         self._handing: dict[Engine, trio.Event] = {}
+        self._starts: Notes[str, int] = cache.journal.notes("builds", int)
+        self._deaths = self._starts.read()
         for engine in self.registry.engines.values():
             if engine.state.running:
                 engine.state.running = False
-                self._note_failure(engine, "the daemon died during the build")
+                # Its readers still wait if the mount was kept, and then it starts again.
+                if self._deaths.get(engine.spec.hash, _MOST_DEATHS) >= _MOST_DEATHS:
+                    self._note_failure(engine, "the daemon died during the build")
                 self.registry.save(engine)
             self.drop_if_used_up(engine, 0)
 
@@ -123,7 +130,8 @@ class Engines:
         """
         engine.activity = engine.activity or "queued"
         attempt = partial(self._attempt, engine, retry, afresh)
-        return await self._builds.join(engine, attempt).result()
+        with hooks.waiting("build"):
+            return await self._builds.join(engine, attempt).result()
 
     async def save(self, revision: Revision) -> None:
         """Return once the engine would survive a power cut."""
@@ -178,24 +186,30 @@ class Engines:
         state, spec = engine.state, engine.spec
         log.info("building %s: %s of %s", engine.path, spec.recipe, spec.repo)
         engine.activity, state.running = "building", True
+        self._starts.put(spec.hash, self._deaths.pop(spec.hash, 0) + 1)
+        engine.started = time.monotonic()
         engine.log.clear()
         self._obstacles.drop(spec.hash)
         self._record(engine)
+        began = time.monotonic()
         try:
             built = await self._builder.build(engine, self._config.recipes[spec.recipe], inputs)
         except Exception as error:
             engine.activity = None
-            self._note_failure(engine, as_error(error).cause)
+            self._note_failure(engine, (cause := as_error(error)).cause)
+            hooks.built(spec.hash, 0, time.monotonic() - began, cause)
             failure = self.failure(engine) or as_error(error)
             log.warning("%s: %s", engine.path, failure)
             raise failure from None
         else:
             log.info("built %s in %.1f s", engine.path, state.seconds)
+            hooks.built(spec.hash, built[0].size, state.seconds or 0)
             state.failure, state.failures, state.retry_at = None, 0, 0
             return built
         finally:  # also when the daemon is stopping, which is no failure
             state.running = False
             self._record(engine)
+            self._starts.put(spec.hash, 0)
 
     def _note_failure(self, engine: Engine, cause: str) -> None:
         state, first = engine.state, self._config.build_backoff

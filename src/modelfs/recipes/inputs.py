@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from modelfs import selection
@@ -17,8 +18,13 @@ _USUAL_ONNX = ("model.onnx", "onnx/model.onnx")
 _MOST_NAMED = 20
 
 
-def matching(include: Sequence[str], exclude: Sequence[str]) -> Chooser:
-    def choose(sizes: Mapping[str, int], _: Mapping[str, Value]) -> list[str]:
+@dataclass(frozen=True)
+class Matching:
+    include: Sequence[str]
+    exclude: Sequence[str]
+
+    def __call__(self, sizes: Mapping[str, int], _: Mapping[str, Value]) -> list[str]:
+        include, exclude = self.include, self.exclude
         usable = [pattern for pattern in include if _chosen(sizes, [pattern], ())]
         files = _chosen(sizes, usable, exclude) if usable or not include else []
         if not files:
@@ -26,10 +32,8 @@ def matching(include: Sequence[str], exclude: Sequence[str]) -> Chooser:
             raise BadInput(f"no file of the model {wanted}")
         return files
 
-    return choose
 
-
-for_a_loader = matching((), ())
+for_a_loader = Matching((), ())
 
 
 def pickled_model(sizes: Mapping[str, int], options: Mapping[str, Value]) -> list[str]:

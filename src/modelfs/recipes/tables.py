@@ -104,7 +104,7 @@ def _own(name: str, table: Mapping[str, object]) -> tuple[Recipe, dict[str, Any]
         ignore=frozenset(given.get("ignore", ())),
         outputs=outputs,
         parsers=parsers,
-        chooser=inputs.matching(given.get("include", ()), given.get("exclude", ())),
+        chooser=inputs.Matching(given.get("include", ()), given.get("exclude", ())),
     )
     return _with_defaults(recipe, options), given
 

@@ -12,7 +12,9 @@ from modelfs.cache import Cache
 from modelfs.config import Config
 from modelfs.digest import Digest
 from modelfs.errors import Unavailable, as_error
+from modelfs.journal import Notes
 from modelfs.origins.protocol import Changed, RangeIgnored
+from modelfs.telemetry import hooks
 from modelfs.transfer import plan
 from modelfs.transfer.download import SMALL, Download, Rank, RemoteFile
 from modelfs.transfer.filler import Filler
@@ -47,6 +49,8 @@ class Scheduler:
         self._threads = trio.CapacityLimiter(self._most)
         self._running = 0
         self._meter = Meter()
+        # By digest, the entry and path of each file that is filled whether or not anybody reads.
+        self.background: Notes[str, tuple[str, str]] = cache.journal.notes("fills", tuple[str, str])
 
     def download(self, file: RemoteFile) -> Download:
         """The one download of this content, whichever repo or revision asks for it."""
@@ -103,7 +107,7 @@ class Scheduler:
 
     def _tend(self, download: Download) -> None:
         """Cut stalled requests, and retire a download that is done or no longer wanted."""
-        attempt = download.attempt
+        attempt, file = download.attempt, download.file
         evicted = attempt is not None and attempt.blob.discarded
         for job in download.jobs:
             job.cut_if_stalled(self.config.stall_timeout)
@@ -114,6 +118,10 @@ class Scheduler:
                 self.filler.begin(download)
         elif evicted or self._is_unwanted(download):
             download.background = download.header = False
+        if not download.background or (attempt and attempt.blob.published):
+            self.background.drop(str(file.digest))
+        elif file.digest not in self.background:
+            self.background.put(str(file.digest), (file.entry, file.path))
         if download.jobs or not attempt:
             idle = not download.jobs
         else:
@@ -229,6 +237,7 @@ class Scheduler:
         except Exception as cause:
             error = as_error(cause)
             if not job.blob.discarded and not download.route.absorbs(job.source, error):
+                hooks.fetch_failed(error)
                 download.failed(error, final=isinstance(error, Changed))
         if download.attempt and download.attempt.blob is job.blob:
             download.attempt.give_back(job.blocks[job.landed :])

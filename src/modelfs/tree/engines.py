@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 
 from modelfs import names
-from modelfs.access import Access
 from modelfs.cache.catalog import Revision
+from modelfs.config import Config
 from modelfs.engines.manager import Engines
 from modelfs.engines.registry import Engine
 from modelfs.errors import BadInput, NotFound
@@ -39,14 +39,17 @@ def is_link(path: TreePath) -> bool:
 
 class EngineTree:
     def __init__(
-        self, engines: Engines, resolver: Resolver, branches: Branches, access: Access, hold: float
+        self,
+        engines: Engines,
+        resolver: Resolver,
+        branches: Branches,
+        config: Config,
     ) -> None:
         self._engines = engines
         self._registry = engines.registry
         self._resolver = resolver
         self._branches = branches
-        self._access = access
-        self._hold = hold
+        self._config = config
         self._links = Recent[TreePath, Link]()
 
     def named(self, text: str, *, by_prefix: bool = False) -> Engine:
@@ -80,8 +83,6 @@ class EngineTree:
         return self.peek(path)
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:
-        if path[1] != BY_NAME:
-            self._access.require_reader(trusted or not self.named(path[1]).state.restricted)
         return self.peek(path) or Place(path, await self._engines.ensure(self.named(path[1])))
 
     async def model(self, path: TreePath) -> Revision:
@@ -95,7 +96,7 @@ class EngineTree:
         link = self._links.get(path)
         if link and self._registry.engines.get(link.engine.spec.hash) is link.engine:
             fresh = link.model is model and time.time() - link.made < _RECHECK_TOOLS
-            if fresh or self._registry.is_in_use(link.engine, self._hold):
+            if fresh or self._registry.is_in_use(link.engine, self._config.branch_hold):
                 return link.engine
         engine = await self._engines.planner.add(path[2], model, {})
         self._links.put(path, Link(engine, model, time.time()), float("inf"))

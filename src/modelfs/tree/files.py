@@ -14,9 +14,11 @@ from modelfs.listing import Item
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
 from modelfs.recent import Recent
+from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
 from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
+from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
 
 _SHARDS_AHEAD = 4  # for each one opened
@@ -24,7 +26,8 @@ _ONE_LOAD = 30  # seconds between two opens
 
 
 class Files:
-    def __init__(self, hub: Hub, resolver: Resolver, scheduler: Scheduler) -> None:
+    def __init__(self, hub: Hub, resolver: Resolver, policy: Policy, scheduler: Scheduler) -> None:
+        self._policy = policy
         self._hub = hub
         self._resolver = resolver
         self._scheduler = scheduler
@@ -40,6 +43,7 @@ class Files:
 
     def hold(self, revision: Revision, files: list[RemoteFile], pid: int) -> list[Reader]:
         """Readers for all of the files, or NoSpace."""
+        self._policy.require(revision)
         for file in files:
             self._cache.store.intact(file.digest)
         entry = self._cache.entries.by_key.get(revision.key) if revision.engine else None
@@ -60,6 +64,7 @@ class Files:
             return None
         [reader] = self.hold(revision, [file], pid)
         if not blob.discarded:
+            hooks.opened(file.entry, file.digest, pid, blob)
             return reader
         reader.close()
         return None
@@ -71,12 +76,24 @@ class Files:
         self._cache.catalog.keep(revision)
         return Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
 
+    def resume(self) -> None:
+        """Go on with what the last daemon was fetching in the background."""
+        scheduler = self._scheduler
+        for digest, (entry, path) in scheduler.background.read().items():
+            if revision := self._cache.catalog.revisions.get(entry):
+                paths = [path.removeprefix(f"{revision.path()}/")]
+                scheduler.anticipate(self._remotes(revision, paths))
+            if digest not in scheduler.downloads:
+                scheduler.background.drop(digest)
+
     async def open(self, revision: Revision, path: str, pid: int) -> Reader:
         file = await self.remote(revision, path)
         [reader] = self.hold(revision, [file], pid)
+        hooks.opened(file.entry, file.digest, pid, reader.blob)
         try:
             self._anticipate_shards(revision, file)
-            await reader.open()
+            with hooks.waiting("open"):
+                await reader.open()
         except BaseException:
             reader.close()
             raise
