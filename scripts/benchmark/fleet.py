@@ -40,7 +40,9 @@ def measure_fleet(arena: Arena, size: int, names: Sequence[str]) -> list[Target]
             rows.append((model.title, "modelfs with a tier", *row))
             goal = f"{MAX_FROM_HUB}x the model from the Hub, and one build"
             met = sent <= MAX_FROM_HUB and built == 1
-            targets.append(Target(f"{HOSTS} hosts, {model.title}", goal, f"{sent:.2f}x, {built}", met))
+            targets.append(
+                Target(f"{HOSTS} hosts, {model.title}", goal, f"{sent:.2f}x, {built}", met)
+            )
             rows.append((model.title, "modelfs", *_run(arena, model, workers, MODELFS, _RECIPE)[2]))
             if PEER in names:
                 rows.append((model.title, PEER, *_run(arena, model, workers, PEER, None)[2]))
