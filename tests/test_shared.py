@@ -3,6 +3,7 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import xxhash
@@ -76,9 +77,18 @@ def test_hosts_that_start_together_download_once_and_build_once(host, hub, bucke
 
 
 def test_readers_that_start_together_download_once(host, hub, local_bucket):
-    hosts = [host(local_bucket) for _ in range(3)]
-    assert set(together(weights, hosts)) == {sha(WEIGHTS)}
-    assert hub.sent() <= 1.25 * len(WEIGHTS)
+    hub.commit(REPO, files := shards(3, 12 * MIB))
+
+    def load(fs):
+        with ExitStack() as stack:  # as loaders do: every header, and then the rest
+            opened = {
+                name: stack.enter_context((fs.model(REPO) / name).open("rb")) for name in files
+            }
+            heads = {name: file.read(8) for name, file in opened.items()}
+            return all(heads[name] + file.read() == files[name] for name, file in opened.items())
+
+    assert all(together(load, [host(local_bucket) for _ in range(3)]))
+    assert hub.sent() <= 1.1 * 36 * MIB
 
 
 def test_a_host_with_no_hub_loads_what_the_tier_holds(host, hub, bucket, commit):

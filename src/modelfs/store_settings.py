@@ -174,7 +174,7 @@ def shared_from(table: object, stores: Mapping[str, StoreSettings]) -> SharedSet
         shared = SharedSettings(store=store, bucket=bucket, prefix=prefix, **values)
         if shared.publish_private and not shared.publish:
             raise BadInput("publish_private is set, and publish is not", "set publish = true")
-        if shared.publish_private and not store.private:
+        if shared.publish_private and any(_shows(one, shared) for one in [store, *stores.values()]):
             raise BadInput(
                 "publish_private is set, and anybody can read this store",
                 "use a store with credentials, or a folder that is not public",
@@ -200,6 +200,14 @@ def no_such_store(name: str) -> BadInput:
         f"no endpoint is set for the store {name!r}",
         f"{variable.get(name, '')}add [stores.{name}] to the daemon's config",
     )
+
+
+def _shows(store: StoreSettings, shared: SharedSettings) -> bool:
+    """Whether everybody on the host can read the tier through this store."""
+    if isinstance(store, LocalSettings) and isinstance(shared.store, LocalSettings):
+        tier = shared.store.path / shared.bucket / shared.prefix
+        return store.public and tier.is_relative_to(store.path)
+    return store is shared.store and not store.private
 
 
 def _tier_place(url: str, stores: Mapping[str, StoreSettings]) -> tuple[StoreSettings, str, str]:

@@ -83,6 +83,10 @@ def lease(digest_or_hash: str) -> str:
     return f"leases/{digest_or_hash}"
 
 
+def scout(repo: str, commit: str) -> str:
+    return f"scouts/{_name(repo, commit)}"
+
+
 def listing(repo: str, commit: str) -> str:
     return f"listings/{_name(repo, commit)}"
 

@@ -24,7 +24,10 @@ def poll_interval(waited: float, urgent: bool) -> float:
 
 
 class Lease:
-    def __init__(self, area: Area, key: str, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, area: Area, key: str, nursery: trio.Nursery, seconds: float | None = None
+    ) -> None:
+        self._seconds = seconds or area.shelf.settings.lease
         self.alive: Callable[[], bool] = lambda: True  # it is renewed only while work goes on
         self._area = area
         self._key = key
@@ -32,27 +35,20 @@ class Lease:
         self._holder = secrets.token_hex(8)
         self._rival: tuple[str | None, float] = None, 0  # a version, and when it was first seen
         self._keeping: trio.Event | None = None  # set on release
-        self._renewing = False
         self._writing = trio.Lock()
 
     @property
     def is_held(self) -> bool:
-        return self._keeping is not None and self._renewing
+        return self._keeping is not None
 
-    async def take(self, *, claim: bool = True, briefly: float | None = None) -> bool:
-        """False while another host has it. If nobody has, a host that may write takes it.
-
-        A brief claim is not renewed.
-        """
-        seconds = briefly or self._area.shelf.settings.lease
+    async def take(self, *, claim: bool = True) -> bool:
+        """False while another host has it. If nobody has, a host that may write takes it."""
         claim &= self._area.writable
         async with self._writing:
-            free = await self._area.shelf.ask(lambda: self._take(claim, seconds))
-        if free and claim:
-            self._renewing = not briefly
-            if self._keeping is None:
-                self._keeping = trio.Event()
-                self._nursery.start_soon(self._keep, self._keeping)
+            free = await self._area.shelf.ask(lambda: self._take(claim))
+        if free and claim and self._keeping is None:
+            self._keeping = trio.Event()
+            self._nursery.start_soon(self._keep, self._keeping)
         return free
 
     def release(self) -> None:
@@ -60,11 +56,11 @@ class Lease:
             self._keeping.set()
             self._keeping = None
 
-    def _take(self, claim: bool, seconds: float) -> bool:
+    def _take(self, claim: bool) -> bool:
         found, version = self._area.read(self._key, Claim)
         if found and found.holder != self._holder and self._is_live(found, version):
             return False
-        return not claim or self._write(seconds, version)
+        return not claim or self._write(version)
 
     def _is_live(self, claim: Claim, version: str | None) -> bool:
         """By this host's own clock, unless it is older than any two clocks differ."""
@@ -74,18 +70,17 @@ class Lease:
         age = time.time() - claim.written - _CLOCK_SKEW
         return max(unchanged, age) < min(claim.seconds, _LONGEST)
 
-    def _write(self, seconds: float, over: str | None) -> bool:
-        claim = Claim(self._holder, seconds, time.time())
+    def _write(self, over: str | None) -> bool:
+        claim = Claim(self._holder, self._seconds, time.time())
         return self._area.swap(self._key, claim, over) is not None
 
     async def _keep(self, released: trio.Event) -> None:
-        shelf = self._area.shelf
         try:
             while not released.is_set():
-                with trio.move_on_after(shelf.settings.lease / 5):
+                with trio.move_on_after(self._seconds / 5):
                     await released.wait()
-                if self._keeping is released and self._renewing and self.alive():
-                    await self._try(lambda: self._rewrite(shelf.settings.lease))
+                if self._keeping is released and self.alive():
+                    await self._try(self._rewrite)
         finally:
             if self._keeping in (None, released):  # else it has been taken again
                 with trio.move_on_after(_RELEASE_ON_EXIT, shield=True):
@@ -96,9 +91,9 @@ class Lease:
             async with self._writing:
                 await self._area.shelf.ask(write, insist=True)
 
-    def _rewrite(self, seconds: float) -> None:
+    def _rewrite(self) -> None:
         if version := self._own_version():
-            self._write(seconds, version)
+            self._write(version)
 
     def _delete(self) -> None:
         if self._own_version():

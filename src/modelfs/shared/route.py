@@ -1,8 +1,6 @@
 """Leads a download to the tier's copy, or has one host of the fleet fetch the file for all.
 
-A host that fills a file holds its lease until the upload ends, and the others wait. A reader of a
-few blocks may be a loader that is about to fill it, so it leaves a brief claim. One who finds
-another's claim holds off for a moment, and then goes on slowly.
+A host that fills a file holds its lease until the upload ends, and the others wait.
 """
 
 import time
@@ -15,19 +13,18 @@ import trio
 from modelfs.cache.catalog import Revision
 from modelfs.errors import Corrupt, ModelfsError
 from modelfs.origins.protocol import Changed, Source
-from modelfs.recent import Recent
 from modelfs.shared import copies, layout
 from modelfs.shared.copies import Copy
 from modelfs.shared.lease import Lease, poll_interval
+from modelfs.shared.peeks import Peeks
 from modelfs.shared.shelf import Shelf
 from modelfs.transfer.download import Download
 from modelfs.transfer.route import Route
 from modelfs.units import KIB
 
 _WORTH_A_LEASE = 64 * KIB
-_HOLD_OFF = 3  # seconds
-_PACE = 1  # seconds a block, for each revision
-_REMEMBER_PACE = 30
+_LARGE = 1 << 30  # beside such a file, every host may as well fetch its first block
+_LOOK_AGAIN = 1  # seconds
 _SLOWEST_RIVAL = 5_000_000  # bytes a second
 
 
@@ -37,7 +34,7 @@ class Surroundings:
     nursery: trio.Nursery
     offline: bool
     longest_wait: float
-    next_peek: Recent[str, float]  # by revision: when a block may be fetched beside a rival
+    peeks: Peeks
     publish: Callable[[Lease], None]
 
 
@@ -138,7 +135,7 @@ class SharedRoute(Route):
         if self.copy:
             self._used, self._rival_since = self.copy, None
             self.copy.patience = None if self._stranded else self.copy.patience
-            self._around.next_peek.drop(self._revision.key)
+            self._around.peeks.served()
             self._download.located = True
             self._download.wake_all()
 
@@ -149,26 +146,22 @@ class SharedRoute(Route):
         if self._digest.size < _WORTH_A_LEASE or self._lease.is_held or too_long:
             self._alone, self._rival_since = True, None
             return
-        able = not (self._around.offline or download.error)
-        if await self._lease.take(claim=able, briefly=None if filling else _HOLD_OFF):
+        if not filling and self._digest.size >= _LARGE and 0 in download.waiting:
+            self._one_request = True
+            return
+        able, peeks = not (self._around.offline or download.error), self._around.peeks
+        if not await self._lease.take(claim=able and filling):
+            download.progressed()
+            if download.waiting and not download.filling:
+                self._one_request = peeks.is_due(download.waiting)
+        elif not filling and not await peeks.is_clear(claim=able):
+            await self._look()  # the scout may have filled it already
+        else:
             # With an error, this is one more try at the origin. If it works, the lease is due.
             self._alone, self._one_request = filling and able, True
-            self._rival_since, self._peek_until = None, now + _HOLD_OFF
+            self._rival_since, self._peek_until = None, now + _LOOK_AGAIN
             return await self._look()  # the last holder may have just finished
-        self._rival_since = self._rival_since or now
-        download.progressed()
-        if download.waiting and not download.filling:
-            self._one_request = self._is_time_to_peek(now)
-
-    def _is_time_to_peek(self, now: float) -> bool:
-        """A first block is not paced, so that the headers of many shards wait only once."""
-        next_peek, key = self._around.next_peek, self._revision.key
-        if (due := next_peek.get(key)) is None:
-            next_peek.put(key, now + _HOLD_OFF, _REMEMBER_PACE)
-            return False
-        if now >= due and 0 not in self._download.waiting:
-            next_peek.put(key, now + _PACE, _REMEMBER_PACE)
-        return now >= due
+        self._rival_since = None if self.copy else self._rival_since or now
 
     def _leave(self, copy: Copy) -> None:
         self.copy, self._looked, self._alone = None, False, False

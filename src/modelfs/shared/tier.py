@@ -9,11 +9,12 @@ from modelfs.cache.catalog import Revision
 from modelfs.errors import ModelfsError
 from modelfs.origins.hub import Hub
 from modelfs.recent import Recent
-from modelfs.shared import copies
+from modelfs.shared import copies, layout
 from modelfs.shared.directory import Directory
+from modelfs.shared.peeks import Peeks
 from modelfs.shared.publisher import Publisher, is_from_hub
 from modelfs.shared.route import SharedRoute, Surroundings
-from modelfs.shared.shelf import Shelves
+from modelfs.shared.shelf import Area, Shelves
 from modelfs.transfer.download import Download, RemoteFile
 from modelfs.transfer.route import Route
 from modelfs.transfer.scheduler import Scheduler
@@ -29,7 +30,7 @@ class Tier:
         self.directory = Directory(hub, self.shelves, scheduler.cache.catalog, nursery)
         self.publisher = Publisher(scheduler.cache, self.shelves, self.directory, nursery)
         self._gate = hub.gate
-        self._next_peek = Recent[str, float]()
+        self._peeks = Recent[str, Peeks]()
         scheduler.route = self._route
         nursery.start_soon(self._run)
 
@@ -52,10 +53,16 @@ class Tier:
             nursery=self.nursery,
             offline=self._gate.offline,
             longest_wait=self.scheduler.config.read_timeout,
-            next_peek=self._next_peek,
+            peeks=self._peeks_of(shelf.area(revision.restricted), revision),
             publish=partial(self.publisher.offer_file, revision, download.file.digest),
         )
         return SharedRoute(download, revision, around)
+
+    def _peeks_of(self, area: Area, revision: Revision) -> Peeks:
+        if not (peeks := self._peeks.get(revision.key)) or peeks.area is not area:
+            peeks = Peeks(area, layout.scout(revision.repo, revision.commit), self.nursery)
+            self._peeks.put(revision.key, peeks, float("inf"))
+        return peeks
 
     async def _run(self) -> None:
         known = None
