@@ -1,5 +1,6 @@
 """Content-addressed files on disk, their index, the budget and eviction."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -28,14 +29,28 @@ class Cache:
 
 @contextmanager
 def open_cache(config: Config, journal: Journal) -> Iterator[Cache]:
+    """Evicts nothing: `Budget.resize` does."""
     with folder.claim(config.cache_dir), closing(Index(config.cache_dir)) as index:
-        store = Store(config.cache_dir, index)
-        entries = Entries(store, index)
-        mapped = Mapped(store, entries, journal)
-        budget = Budget(store, entries, mapped, config.limit, config.min_free)
+        with _no_collections():
+            store = Store(config.cache_dir, index, journal)
+            entries = Entries(store, index)
+            mapped = Mapped(store, entries, journal)
+            budget = Budget(store, entries, mapped, config.limit, config.min_free)
+            catalog = Catalog(index, entries, budget)
         try:
-            yield Cache(
-                index, store, entries, mapped, budget, Catalog(index, entries, budget), journal
-            )
+            yield Cache(index, store, entries, mapped, budget, catalog, journal)
         finally:
             entries.save_all()
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """What a start makes lives on, and looking for garbage in it would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
