@@ -139,6 +139,16 @@ def test_a_host_that_does_not_publish_writes_nothing(host, local_bucket):
     assert not os.listdir(local_bucket.folder)
 
 
+def test_an_import_is_not_published(host, local_bucket, public_tmp):
+    (folder := public_tmp / "checkpoint").mkdir()
+    (folder / "config.json").write_text("mine")
+    fs = host(local_bucket)
+    fs.cli("import", folder, "--name", REPO, "--public")
+    assert (fs.model(REPO) / "config.json").read_text() == "mine"
+    published(fs)
+    assert not local_bucket.keys()
+
+
 def test_a_branch_in_the_tier_moves_only_to_a_commit_that_loads(host, hub, local_bucket):
     first = host(local_bucket)
     first.cli("prefetch", REPO)

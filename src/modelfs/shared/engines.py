@@ -101,7 +101,8 @@ async def fetch(
 
 def _ranges(paths: Mapping[Digest, Path]) -> Iterator[tuple[Blob, range]]:
     for digest, path in paths.items():
-        path.touch()
+        with path.open("xb") as file:
+            file.truncate(digest.size)
         blob, blocks = Blob(digest, str(path)), range(block_count(digest.size))
         for first in blocks[::MAX_RANGE]:
             yield blob, blocks[first : first + MAX_RANGE]

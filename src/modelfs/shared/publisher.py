@@ -76,10 +76,11 @@ class Publisher:
         self._progress = {key: p for key, p in self._progress.items() if key in entries}
         if not shelf or not shelf.settings.publish:
             return
-        for entry in sorted(entries.values(), key=lambda entry: -entry.last_used):
+        for entry in reversed(entries.values()):
             revision = self._cache.catalog.revisions.get(entry.key)
             if revision and (progress := self._progress_of(shelf, revision)):
-                state = entry.last_used, len(entry.files), progress.files, self._names(revision)
+                refs = {ref: ref.checked for ref in revision.refs}
+                state = entry.last_used, len(entry.files), progress.files, refs
                 if state != progress.swept and self._sweep(entry, revision, progress):
                     progress.swept = state
 
@@ -101,7 +102,8 @@ class Publisher:
         return not progress.queued and not self._is_full()
 
     def _progress_of(self, shelf: Shelf, revision: Revision) -> _Progress | None:
-        if not (area := shelf.area(revision.restricted)).writable:
+        """An import is this host's own: the Hub does not vouch for its name or its listing."""
+        if revision.imported or not (area := shelf.area(revision.restricted)).writable:
             return None
         progress = self._progress.get(revision.key)
         if not progress or progress.area is not area:
