@@ -15,6 +15,7 @@ from .commands import measure_commands
 from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
 from .engines import measure_engines
 from .eviction import measure_eviction
+from .fleet import measure_fleet
 from .header import measure_header
 from .importing import measure_import
 from .models import Model, write_model
@@ -33,6 +34,7 @@ SECTIONS = (
     "header",
     "engines",
     "waiters",
+    "fleet",
     "telemetry",
     "import",
     "eviction",
@@ -106,6 +108,8 @@ def _measure(
         targets += measure_engines(
             arena, model, options.patterns, options.repeats, options.warm_repeats
         )
+    if "fleet" in sections and MODELFS in names:
+        targets += measure_fleet(arena, model.size, names)
     if "waiters" in sections and MODELFS in names:
         targets += measure_waiters(arena, model, options.waiters, options.repeats)
     if "telemetry" in sections and MODELFS in names:

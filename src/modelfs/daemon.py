@@ -28,6 +28,7 @@ from modelfs.kernel.session import Session
 from modelfs.notify import RESTART, SIGNALS
 from modelfs.origins.hub import Hub
 from modelfs.settings import Settings
+from modelfs.store_settings import secrets_of
 from modelfs.transfer.scheduler import Scheduler
 from modelfs.tree.root import Tree
 from modelfs.units import format_size
@@ -83,7 +84,7 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         async with trio.open_nursery() as nursery:
             scheduler = Scheduler(cache, config, nursery)
-            secrets = [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS]
+            secrets = partial(_secrets, settings, hub)
             tree = Tree(hub, scheduler, Toolbox(point, secrets, nursery), nursery)
             session = Session(tree, connection, nursery)
             cache.budget.resize(config.limit, config.min_free)  # now that every hold is back
@@ -110,6 +111,12 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             except OSError as error:
                 log.warning("unfinished downloads were not saved: %s", as_error(error))
     log.info("unmounted %s", point)
+
+
+def _secrets(settings: Settings, hub: Hub) -> list[Path]:
+    config = settings.config
+    of_stores = secrets_of(config.stores, config.shared, settings.file)
+    return [config.cache_dir, *hub.gate.secrets(), *_SERVICE_SECRETS, *of_stores]
 
 
 def _state(point: Path, session: Session) -> MountState:

@@ -27,6 +27,10 @@ class Settings:
         self._file = file
         self._flags = flags
 
+    @property
+    def file(self) -> Path | None:
+        return config.find(self._file)
+
     def load(self, journal: Journal) -> Config:
         """On a mount that is taken over, the last good file stands in for a bad one."""
         self._notes: Notes[int, str] = journal.notes("config", str)

@@ -7,7 +7,7 @@ that is about to be fetched, which `admit` has made sure is possible.
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -47,6 +47,7 @@ class Budget:
         self._mapped = mapped
         self._promised = 0
         self._off_disk = 0  # promised out of the limit alone
+        self.uploading = Counter[str]()  # by entry; these go only when no other can
         self.link_rate = 100e6  # bytes a second, until the scheduler has measured it
         self._last_ceiling = 0  # spares each warm open the measuring
         self._largest_record = 0
@@ -91,7 +92,8 @@ class Budget:
             seconds = size / self.link_rate if entry.seconds is None else entry.seconds
             return worth.Facts(entry.last_used, size, seconds)
 
-        return worth.order(entries, time.time(), facts)
+        ordered = worth.order(entries, time.time(), facts)
+        return sorted(ordered, key=lambda entry: entry.key in self.uploading)
 
     def admit(self, digests: Iterable[Digest]) -> None:
         """Raise NoSpace unless these files can be held along with what already is."""

@@ -53,6 +53,7 @@ def status(as_json: bool) -> None:
         ("mount", state.mount),
         ("daemon", f"modelfs {state.version}, pid {state.pid}"),
         ("hub", f"{state.endpoint} (offline)" if state.offline else state.endpoint),
+        *([("shared", _shared(state.shared))] if state.shared else []),
         ("read path", f"{state.read_path}: {state.read_path_reason}"),
         ("cache", state.cache_dir),
         ("used", f"{use}, with {format_size(state.reserved)} open or pinned"),
@@ -72,6 +73,11 @@ def _pins(pins: list[messages.ConfigPin]) -> list[tuple[str, str]]:
     left = [pin for pin in pins if pin.state != "pinned"]
     rows = [("config pins", f"{len(pins) - len(left)} of {len(pins)} pinned")] if pins else []
     return rows + [("", f"{pin.target}: {pin.error or pin.state}") for pin in left]
+
+
+def _shared(shared: messages.Shared) -> str:
+    doing = f"{output.count(shared.uploading, 'upload')} queued" if shared.publish else "read only"
+    return ", ".join(filter(None, [shared.url, doing, shared.error]))
 
 
 def _transfer(transfer: messages.Transfer) -> str:

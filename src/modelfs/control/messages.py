@@ -172,6 +172,13 @@ class ConfigPin(Struct):
     error: str | None  # of the last try
 
 
+class Shared(Struct):
+    url: str
+    publish: bool
+    uploading: int  # 0 when all is published
+    error: str | None  # the tier's last fault, if it is recent
+
+
 class Status(Struct):
     version: str
     pid: int
@@ -189,6 +196,7 @@ class Status(Struct):
     served_reads: int  # since the daemon started
     fetched_bytes: int  # since the daemon started
     transfers: list[Transfer]
+    shared: Shared | None = None
     pins: list[ConfigPin] = []  # none for users outside the group
 
 

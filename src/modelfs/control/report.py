@@ -67,7 +67,15 @@ def status(
         fetched_bytes=tree.scheduler.filler.fetched,
         transfers=transfers,
         pins=pins if client.trusted else [],
+        shared=_shared(tree),
     )
+
+
+def _shared(tree: Tree) -> messages.Shared | None:
+    if not (shelf := tree.tier.shelves.current):
+        return None
+    uploading = tree.tier.publisher.uploading()
+    return messages.Shared(shelf.settings.url, shelf.settings.publish, uploading, shelf.trouble)
 
 
 def models(tree: Tree, client: Client) -> list[messages.Model]:

@@ -14,6 +14,7 @@ from modelfs.listing import Item
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
 from modelfs.recent import Recent
+from modelfs.shared.tier import Tier
 from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
@@ -26,8 +27,11 @@ _ONE_LOAD = 30  # seconds between two opens
 
 
 class Files:
-    def __init__(self, hub: Hub, resolver: Resolver, policy: Policy, scheduler: Scheduler) -> None:
+    def __init__(
+        self, hub: Hub, resolver: Resolver, policy: Policy, scheduler: Scheduler, tier: Tier
+    ) -> None:
         self._policy = policy
+        self._tier = tier
         self._hub = hub
         self._resolver = resolver
         self._scheduler = scheduler
@@ -126,6 +130,8 @@ class Files:
 
     async def probe(self, file: RemoteFile) -> None:
         """Ask the origin whether it would serve the file now."""
+        if await self._tier.holds(file):
+            return
         await trio.to_thread.run_sync(
             partial(file.source().locate, afresh=True), abandon_on_cancel=True
         )
@@ -164,7 +170,8 @@ class Files:
     def _remote(self, revision: Revision, item: Item) -> RemoteFile | None:
         if item.digest is None:
             return None
+        public = None if revision.restricted else item.digest
         source = partial(
-            self._hub.files.source, revision.repo, revision.commit, item.path, item.size
+            self._hub.files.source, revision.repo, revision.commit, item.path, item.size, public
         )
         return RemoteFile(revision.key, revision.path(item.path), item.digest, source)

@@ -13,6 +13,7 @@ from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import NotFound
 from modelfs.listing import ROOT, Listing
 from modelfs.origins.hub import Hub
+from modelfs.shared.tier import Tier
 from modelfs.transfer.reader import Reader
 from modelfs.transfer.scheduler import Scheduler
 from modelfs.tree.branches import Branches
@@ -51,12 +52,13 @@ class Tree:
         self.policy = policy = Policy(
             scheduler.config, cache.catalog, lambda key: self.engines.registry.engines.get(key)
         )
-        self.resolver = resolver = Resolver(hub, cache.catalog, policy, nursery)
+        self.tier = tier = Tier(hub, scheduler, nursery)
+        self.resolver = resolver = Resolver(hub, tier.directory, cache.catalog, policy, nursery)
         self.branches = Branches(resolver, cache, scheduler.config, nursery)
-        self.files = Files(hub, resolver, policy, scheduler)
+        self.files = Files(hub, resolver, policy, scheduler, tier)
         config = scheduler.config
         self.imports = Imports(hub, resolver, self.files, cache, config, nursery)
-        self.engines = Engines(cache, config, self.files, toolbox, nursery)
+        self.engines = Engines(cache, config, self.files, toolbox, tier, nursery)
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
