@@ -15,6 +15,7 @@ from modelfs.listing import Item
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
 from modelfs.recent import Recent
+from modelfs.shared.tier import Tier
 from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
@@ -29,10 +30,17 @@ _ONE_LOAD = 30  # seconds between two opens
 
 class Files:
     def __init__(
-        self, hub: Hub, resolver: Resolver, policy: Policy, objects: Objects, scheduler: Scheduler
+        self,
+        hub: Hub,
+        resolver: Resolver,
+        policy: Policy,
+        objects: Objects,
+        scheduler: Scheduler,
+        tier: Tier,
     ) -> None:
         self._objects = objects
         self._policy = policy
+        self._tier = tier
         self._hub = hub
         self._resolver = resolver
         self._scheduler = scheduler
@@ -155,6 +163,8 @@ class Files:
 
     async def probe(self, file: RemoteFile) -> None:
         """Ask the origin whether it would serve the file now."""
+        if await self._tier.holds(file):
+            return
         await trio.to_thread.run_sync(
             partial(file.source().locate, afresh=True), abandon_on_cancel=True
         )
@@ -205,7 +215,8 @@ class Files:
             return None
         if revision.object_path:
             return self._objects.remote(revision)
+        public = None if revision.restricted else item.digest
         source = partial(
-            self._hub.files.source, revision.repo, revision.commit, item.path, item.size
+            self._hub.files.source, revision.repo, revision.commit, item.path, item.size, public
         )
         return RemoteFile(revision.key, revision.path(item.path), item.digest, source)

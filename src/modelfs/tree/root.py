@@ -14,6 +14,7 @@ from modelfs.errors import NotFound
 from modelfs.listing import ROOT, Listing
 from modelfs.origins.hub import Hub
 from modelfs.origins.protocol import Changed
+from modelfs.shared.tier import Tier
 from modelfs.transfer.reader import Reader
 from modelfs.transfer.scheduler import Scheduler
 from modelfs.tree.branches import Branches, outlast_leases
@@ -54,13 +55,14 @@ class Tree:
         self.policy = policy = Policy(
             scheduler.config, cache.catalog, lambda key: self.engines.registry.engines.get(key)
         )
-        self.resolver = resolver = Resolver(hub, cache.catalog, policy, nursery)
+        self.tier = tier = Tier(hub, scheduler, nursery)
+        self.resolver = resolver = Resolver(hub, tier.directory, cache.catalog, policy, nursery)
         self.branches = Branches(resolver, cache, scheduler.config, nursery)
         self.objects = Objects(cache, scheduler.config, nursery)
-        self.files = Files(hub, resolver, policy, self.objects, scheduler)
+        self.files = Files(hub, resolver, policy, self.objects, scheduler, tier)
         config = scheduler.config
         self.imports = Imports(hub, resolver, self.files, cache, config, nursery)
-        self.engines = Engines(cache, config, self.files, toolbox, nursery)
+        self.engines = Engines(cache, config, self.files, toolbox, tier, nursery)
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
