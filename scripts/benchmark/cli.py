@@ -22,6 +22,7 @@ from .models import Model, write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
+from .stores import measure_stores
 from .telemetry import measure_telemetry
 from .waiters import measure_waiters
 from .warm import measure_warm
@@ -35,6 +36,7 @@ SECTIONS = (
     "engines",
     "waiters",
     "fleet",
+    "stores",
     "telemetry",
     "import",
     "eviction",
@@ -70,7 +72,7 @@ def _run(options: argparse.Namespace) -> list[Target]:
         for number, (mib, shards) in enumerate(options.shapes):
             if number and not options.all_shapes:
                 names = [name for name in names if name == MODELFS]
-                sections &= {"cold", "warm", "by-name"}
+                sections &= {"cold", "warm", "by-name", "stores"}
             if not names or not sections:
                 break
             model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
@@ -112,6 +114,8 @@ def _measure(
         targets += measure_fleet(arena, model.size, names)
     if "waiters" in sections and MODELFS in names:
         targets += measure_waiters(arena, model, options.waiters, options.repeats)
+    if "stores" in sections and MODELFS in names:
+        targets += measure_stores(arena, model, names, options.repeats)
     if "telemetry" in sections and MODELFS in names:
         measure_telemetry(arena, model, options.repeats)
     if "import" in sections and MODELFS in names:

@@ -73,7 +73,8 @@ class Arena:
         url = self.origin.url()
         if name in RCLONES:
             assert self.rclone
-            return _rclone(self.rclone, RCLONES[name], url, model, root)
+            words = [":http:", "--http-url", f"{url}/{model.repo}/resolve/main/"]
+            return rclone_mount(self.rclone, [*words, *RCLONES[name].split()], url, root)
         if name in DOWNLOADERS:
             return _downloader(name, url, model, root)
         return _modelfs(name == MODELFS, url, model, root, config)
@@ -91,11 +92,11 @@ def _modelfs(
 
 
 @contextmanager
-def _rclone(program: str, flags: str, url: str, model: Model, root: Path) -> Iterator[Running]:
+def rclone_mount(program: str, words: list[str], url: str, root: Path) -> Iterator[Running]:
+    """`words` are the remote and its flags."""
     folder, cache = root / "mnt", root / "cache"
     folder.mkdir()
-    command = [program, "mount", ":http:", str(folder), *flags.split(), "--read-only", "--quiet"]
-    command += ["--http-url", f"{url}/{model.repo}/resolve/main/"]
+    command = [program, "mount", *words, str(folder), "--read-only", "--quiet"]
     command += ["--cache-dir", str(cache), "--config", ""]
     with subprocess.Popen(command, env=clean_environment(root, url)) as process:
         try:

@@ -17,10 +17,12 @@ OnProgress = Callable[[int, int], object]
 
 
 def path(target: Target, *, named: bool = False) -> Path:
-    """A model's or an engine's path in the mount. Fetches no file.
+    """A target's path in the mount, or a local path as it is. Fetches no file.
 
     `named` makes it end in a unique folder name, for loaders that go by that name.
     """
+    if targets.is_local(_text(target)):
+        return Path(target)
     daemon, parts = _find(target)
     return daemon.path_of(daemon.call(messages.Locate(parts), messages.Location), named)
 
@@ -64,9 +66,13 @@ def engine(
     return daemon.folder() / added.path
 
 
-def _find(target: Target) -> tuple[client.Client, tuple[str, ...]]:
+def _text(target: Target) -> str:
     """A relative Path has lost its `./`, so it would pass for a repo id."""
-    found = targets.parse(target if isinstance(target, str) else str(Path(target).absolute()))
+    return target if isinstance(target, str) else str(Path(target).absolute())
+
+
+def _find(target: Target) -> tuple[client.Client, tuple[str, ...]]:
+    found = targets.parse(_text(target))
     return client.find(found.mount), found.path
 
 

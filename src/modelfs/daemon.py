@@ -50,8 +50,8 @@ def run(mountpoint: Path, settings: Settings) -> None:
     connection = connections.inherit(mountpoint)
     try:
         journal = connection.journal if connection else Journal()
-        config = settings.load(journal)
         point = connection.point if connection else Path(os.path.realpath(mountpoint))
+        config = settings.load(journal, point)
         _check_apart(point, config.cache_dir)
         hub = Hub(config)
         if not connection:

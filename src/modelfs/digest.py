@@ -10,7 +10,10 @@ from modelfs.errors import Corrupt
 
 MAX_SIZE = 1 << 42
 
-PATTERN = re.compile(r"(?:git-[0-9a-f]{40}|(?:git|sha256|built)-[0-9a-f]{64})-\d{1,13}", re.ASCII)
+PATTERN = re.compile(
+    r"(?:git-[0-9a-f]{40}|(?:git|sha256|built|object|xxh64)-[0-9a-f]{64})-\d{1,13}", re.ASCII
+)
+Kind = Literal["sha256", "git", "built", "object", "xxh64"]
 
 
 class Hasher(Protocol):
@@ -23,12 +26,14 @@ class Digest(str):
 
     `sha256` is over the content. `git` is a git blob id, SHA-1 or SHA-256 by its length.
     `built` is half of an engine's hash, then the XXH3-128 of the content.
+    `object` names a version of a store's key, and says nothing of the content.
+    `xxh64` is 48 digits of such a name, then the XXH64 of the content.
     """
 
     __slots__ = ()
 
     @classmethod
-    def of(cls, kind: Literal["sha256", "git", "built"], hexdigest: str, size: int) -> "Digest":
+    def of(cls, kind: Kind, hexdigest: str, size: int) -> "Digest":
         text = f"{kind}-{hexdigest}-{size}"
         if not PATTERN.fullmatch(text) or size > MAX_SIZE:
             raise Corrupt("an invalid hash or size")
@@ -46,10 +51,16 @@ class Digest(str):
     def hex(self) -> str:
         return self.split("-")[1]
 
+    @property
+    def checks_content(self) -> bool:
+        return not self.startswith("object-")
+
     def hasher(self) -> Hasher:
         """With `matches`, the one place that says how each kind is checked."""
         if self.startswith("built-"):
             return xxhash.xxh3_128()
+        if self.startswith(("xxh64-", "object-")):
+            return xxhash.xxh64()
         hasher = hashlib.sha1() if len(self.hex) == 40 else hashlib.sha256()
         if self.startswith("git-"):
             hasher.update(b"blob %d\0" % self.size)
@@ -57,4 +68,4 @@ class Digest(str):
 
     def matches(self, hasher: Hasher) -> bool:
         """Whether the content that this digest's hasher was fed is the right one."""
-        return hasher.hexdigest() == (self.hex[32:] if self.startswith("built-") else self.hex)
+        return not self.checks_content or self.hex.endswith(hasher.hexdigest())

@@ -57,7 +57,7 @@ def _text(item: object) -> str:
 
 
 def _path(text: str) -> tuple[str, ...]:
-    if re.match(rf"[.~]|/(?!({names.MODELS}|{names.ENGINES})/)", text):
+    if re.match(rf"[.~]|/(?!({names.MODELS}|{names.ENGINES}|{names.STORES})/)", text):
         raise BadInput(f"{text!r} is a path", "write owner/name[@rev], or a path below the mount")
     return targets.parse_name(text, os.environ.get("HF_ENDPOINT", ""))
 

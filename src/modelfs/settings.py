@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from modelfs import config
+from modelfs import config, local_stores
 from modelfs.config import Config
 from modelfs.errors import BadInput
 from modelfs.journal import Journal, Notes
@@ -31,8 +31,9 @@ class Settings:
     def file(self) -> Path | None:
         return config.find(self._file)
 
-    def load(self, journal: Journal) -> Config:
+    def load(self, journal: Journal, point: Path) -> Config:
         """On a mount that is taken over, the last good file stands in for a bad one."""
+        self._point = point
         self._notes: Notes[int, str] = journal.notes("config", str)
         try:
             self.config = self._read()
@@ -61,4 +62,5 @@ class Settings:
     def _parse(self, text: str) -> Config:
         found = config.parse(config.find(self._file), text, self._flags)
         found.cache_dir = Path(os.path.realpath(found.cache_dir))
+        local_stores.check_apart(found, self._point)
         return found

@@ -39,6 +39,8 @@ class Ais:
         self.range_checksums = False
         self.buckets: dict[str, dict[str, Stored]] = {}
         self.requests: list[Seen] = []
+        self.answering = threading.Event()  # clear it, and the gateway hangs
+        self.answering.set()
         self.gateway = Listener(self._gateway, tls)
         self.node = Listener(self._node, tls)
         self.url = self.gateway.url
@@ -71,6 +73,7 @@ class Ais:
 
     def _gateway(self, exchange: Exchange) -> None:
         kind, bucket, _, body = self._begin("gateway", exchange)
+        self.answering.wait()
         if self.token and exchange.headers["Authorization"] != f"Bearer {self.token}":
             return _refuse(exchange, 401, "invalid token")
         if kind == "buckets" and not bucket:

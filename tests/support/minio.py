@@ -31,8 +31,11 @@ class Minio:
         with socket.create_server((HOST, 0)) as free:
             self._address = f"{HOST}:{free.getsockname()[1]}"
         self.url = f"http://{self._address}"
-        self.api = botocore.session.Session().create_client(
-            "s3",
+        self.api = self.client("s3")
+
+    def client(self, service: str):
+        return botocore.session.Session().create_client(
+            service,
             "us-east-1",
             endpoint_url=self.url,
             aws_access_key_id=ACCESS_KEY,

@@ -60,12 +60,29 @@ class S3Bucket(Bucket):
         pages = self.server.api.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return sorted(item["Key"] for page in pages for item in page.get("Contents", []))
 
-    def make_public(self) -> None:
-        """Let anonymous clients read and list."""
+    def login_for(self, prefix: str) -> dict[str, str]:
+        """Settings for temporary keys that may list and read one prefix."""
+        arn = f"arn:aws:s3:::{self.name}"
+        read = {"Effect": "Allow", "Action": ["s3:GetObject"], "Resource": [f"{arn}/{prefix}/*"]}
+        listing = {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": [arn]}
+        only = {"Condition": {"StringLike": {"s3:prefix": [f"{prefix}/*"]}}}
+        keys = self.server.client("sts").assume_role(
+            RoleArn="arn:aws:iam:::role/ignored",
+            RoleSessionName="test",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": [read, listing | only]}),
+        )["Credentials"]
+        return {
+            "access_key": keys["AccessKeyId"],
+            "secret_key": keys["SecretAccessKey"],
+            "session_token": keys["SessionToken"],
+        }
+
+    def make_public(self, listing: bool = True) -> None:
+        """Let anonymous clients read, and list."""
         statement = {
             "Effect": "Allow",
             "Principal": {"AWS": ["*"]},
-            "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Action": ["s3:GetObject", "s3:ListBucket"] if listing else ["s3:GetObject"],
             "Resource": [f"arn:aws:s3:::{self.name}", f"arn:aws:s3:::{self.name}/*"],
         }
         policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
@@ -111,6 +128,11 @@ class LocalBucket(Bucket):
     def keys(self) -> list[str]:
         files = (path for path in self.folder.rglob("[!.]*") if path.is_file())
         return sorted(str(path.relative_to(self.folder)) for path in files)
+
+
+def folder(fs, bucket: Bucket, store: str = "") -> Path:
+    """The bucket in a mount."""
+    return fs.path / "stores" / (store or bucket.kind) / bucket.name
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,16 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 from modelfs.cache.budget import Budget
 from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
+from modelfs.cache.objects import ObjectIndex
 from modelfs.cache.schema import seal
 from modelfs.errors import ModelfsError
 from modelfs.listing import Listing
-from modelfs.names import ENGINES, MODELS, abbreviates
+from modelfs.names import ENGINES, MODELS, STORES, abbreviates
 
 MAX_UNUSED = 1000  # revisions remembered with none of their files cached
 
@@ -24,9 +26,18 @@ def engine_key(engine: str, build: str) -> str:
     return f"/{ENGINES}/{engine}@{build}"
 
 
+def object_key(path: tuple[str, ...], version: str) -> str:
+    return f"/{'/'.join(path).replace('%', '%25').replace('@', '%40')}@{version}"
+
+
+def object_path(repo: str) -> tuple[str, ...]:
+    """The path in the mount that an object's key starts with. Empty for any other key."""
+    return tuple(unquote(repo[1:]).split("/")) if repo.startswith(f"/{STORES}/") else ()
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Revision:
-    """An immutable set of files: a repo's commit, or one build of an engine."""
+    """An immutable set of files: a repo's commit, an engine's build or an object's version."""
 
     key: str  # <repo>@<commit>[+<part>], which also names its entry in the cache
     restricted: bool  # gated or private
@@ -51,7 +62,11 @@ class Revision:
 
     @property
     def engine(self) -> str | None:
-        return self.repo.rpartition("/")[2] if self.key[0] == "/" else None
+        return self.repo.rpartition("/")[2] if self.key.startswith(f"/{ENGINES}/") else None
+
+    @property
+    def object_path(self) -> tuple[str, ...]:
+        return object_path(self.repo)
 
     @property
     def is_model(self) -> bool:
@@ -60,6 +75,7 @@ class Revision:
     def path(self, file: str = "") -> str:
         """The one spelling of a path in the mount that logs and messages use."""
         folder = self.repo[1:] if self.engine else f"{MODELS}/{self.repo}/{self.commit}"
+        folder = "/".join(self.object_path[:-1]) or folder
         return f"{folder}/{file}" if file else folder
 
 
@@ -85,6 +101,7 @@ class Catalog:
         self.revisions: dict[str, Revision] = {}
         self.refs: dict[str, dict[str, Ref]] = {}  # by lower-case name, then rev
         self.repos: dict[str, dict[str, Revision]] = {}  # by lower-case id, then the key's rest
+        self.objects = ObjectIndex[Revision](index)
         # A forgotten revision may still be somebody's working directory or bind mount.
         self._alive = weakref.WeakValueDictionary[str, Revision]()
         self.on_restrict: Callable[[str, str, bool], None] = lambda *_: None
@@ -164,6 +181,7 @@ class Catalog:
     def keep(self, revision: Revision) -> None:
         """Remember again a revision that is in use after it was forgotten."""
         if revision.key not in self.revisions:
+            self._prune()
             self._store(revision)
 
     def restrict(self, repo: str, commit: str, restricted: bool) -> None:
@@ -200,8 +218,10 @@ class Catalog:
         self.packed(revision)
         self._alive[revision.key] = self.revisions.pop(revision.key)
         self._note_use(revision.key)
-        if not revision.engine:
+        if revision.is_model:
             _remove(self.repos, revision.repo.lower(), revision.key.partition("@")[2])
+        elif path := revision.object_path:
+            self.objects.remove(path, revision)
         if revision.imported:
             self._entries.mark_imported(revision.key, False)
         while revision.refs:
@@ -224,6 +244,8 @@ class Catalog:
         repo, _, version = revision.key.partition("@")
         if repo[0] != "/":
             self.repos.setdefault(repo.lower(), {})[version] = revision
+        elif path := object_path(repo):
+            self.objects.add(path, revision)
 
     def _register_ref(self, ref: Ref) -> None:
         of_name = self.refs.setdefault(ref.name, {})

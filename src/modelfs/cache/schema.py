@@ -22,6 +22,7 @@ CREATE TABLE partials (name TEXT PRIMARY KEY, blocks BLOB NOT NULL);
 CREATE TABLE engines (
     hash TEXT PRIMARY KEY, spec TEXT NOT NULL, state TEXT NOT NULL, log BLOB NOT NULL);
 CREATE TABLE config_pins (target TEXT, pinned TEXT, PRIMARY KEY (target, pinned)) WITHOUT ROWID;
+CREATE TABLE store_folders (path TEXT PRIMARY KEY, content BLOB NOT NULL);
 PRAGMA user_version = {FORMAT};
 """
 
@@ -39,6 +40,7 @@ _SOUND = {
     "engines": """typeof(hash) = 'text' AND typeof(spec) = 'text' AND typeof(state) = 'text'
         AND typeof(log) = 'blob'""",
     "config_pins": "typeof(target) = 'text' AND typeof(pinned) = 'text'",
+    "store_folders": "typeof(path) = 'text' AND typeof(content) = 'blob'",
 }
 
 

@@ -100,7 +100,7 @@ def _summary(fetched: Fetched, request: Prefetch) -> Iterator[str]:
     )
     if fetched.files and not new:
         facts.append("already cached")
-    elif not fetched.commit:  # an engine
+    elif fetched.repo.startswith("engines/") and not fetched.commit:
         facts.append("would build" if request.dry_run else "built")
     else:
         facts.append(f"{'would fetch' if request.dry_run else 'fetched'} {_size(new)}")

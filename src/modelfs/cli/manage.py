@@ -49,9 +49,10 @@ def report_removal(removal: Removed, verb: str, as_json: bool) -> None:
 @target_argument
 @json_option
 def refresh(target: Target, as_json: bool) -> None:
-    """Move a branch to its newest commit now."""
+    """Move a branch to its newest commit now, or ask a store again."""
     moved = client.find(target.mount).call(Refresh(target.path), Refreshed)
-    name, new = f"{moved.repo}@{moved.rev}", moved.new[: output.SHORT_COMMIT]
+    name = f"{moved.repo}@{moved.rev}" if moved.rev else moved.repo
+    new = moved.new[: output.SHORT_COMMIT]
     lines = [f"{name} is up to date at {new}"]
     if moved.old and moved.old != moved.new:
         lines = [f"{name} moved from {moved.old[: output.SHORT_COMMIT]} to {new}"]

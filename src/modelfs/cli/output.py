@@ -20,7 +20,7 @@ def result(as_json: bool, document: object, lines: Iterable[str]) -> None:
         click.echo("\n".join(shown))
 
 
-def path(as_json: bool, document: object, found: Path) -> None:
+def path(as_json: bool, document: object, found: Path | str) -> None:
     """A script gets the path's very bytes."""
     if as_json or os.isatty(1):
         result(as_json, document, [str(found)])

@@ -3,8 +3,9 @@
 import click
 import msgspec
 
+from modelfs import targets
 from modelfs.cli import output
-from modelfs.cli.options import json_option, target_argument
+from modelfs.cli.options import complete_target, json_option, target_argument
 from modelfs.control import client, messages
 from modelfs.targets import Target
 from modelfs.units import format_size
@@ -104,11 +105,14 @@ def why(target: Target, as_json: bool) -> None:
 
 
 @click.command()
-@target_argument
+@click.argument("text", metavar="TARGET", shell_complete=complete_target)
 @click.option("--named", is_flag=True, help="End in a unique folder name, with the model's in it.")
 @json_option
-def path(target: Target, named: bool, as_json: bool) -> None:
-    """Print a model's or an engine's path in the mount."""
+def path(text: str, named: bool, as_json: bool) -> None:
+    """Print a target's path in the mount, or a local path as it is."""
+    if targets.is_local(text):
+        return output.path(as_json, {"path": text}, text)
+    target = targets.parse(text)
     daemon = client.find(target.mount)
     place = daemon.call(messages.Locate(target.path), messages.Location)
     found = daemon.path_of(place, named)

@@ -6,7 +6,7 @@ from typing import assert_never
 import trio
 
 from modelfs import names
-from modelfs.control import engines, manage, messages, report
+from modelfs.control import engines, manage, messages, objects, report
 from modelfs.control.activity import activity
 from modelfs.control.diagnose import diagnose
 from modelfs.control.explain import explain
@@ -48,7 +48,16 @@ class Commands:
         tree = self._tree
         tree.cache.mapped.sweep()
         of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
+        of_store = getattr(request, "path", ())[:1] == (names.STORES,)
         match request:
+            case messages.Locate() if of_store:
+                return await objects.locate(tree, request, client)
+            case messages.Explain() if of_store:
+                return await objects.explain(tree, request, client)
+            case messages.Remove() if of_store:
+                return await objects.remove(tree, request, client)
+            case messages.Refresh() if of_store:
+                return await objects.refresh(tree, request, client)
             case messages.AddEngine():
                 return await engines.add(tree, request, client)
             case messages.BuildEngine():
@@ -80,14 +89,14 @@ class Commands:
             case messages.Explain():
                 return await explain(tree, request, client)
             case messages.Prefetch():
-                fetched = await (engines.prefetch if of_engine else prefetch)(tree, request, client)
+                fetch = objects.prefetch if of_store else prefetch
+                fetched = await (engines.prefetch if of_engine else fetch)(tree, request, client)
                 if request.pin and not request.dry_run and isinstance(fetched, messages.Fetched):
                     await self._pins.note_pin(fetched, client)
                 return fetched
             case messages.Unpin():
-                unpinned = await (engines.unpin if of_engine else manage.unpin)(
-                    tree, request, client
-                )
+                unpin = objects.unpin if of_store else manage.unpin
+                unpinned = await (engines.unpin if of_engine else unpin)(tree, request, client)
                 self._pins.note_unpin(unpinned)
                 return unpinned
             case messages.Remove():

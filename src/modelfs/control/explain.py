@@ -12,7 +12,7 @@ from modelfs.listing import Item
 from modelfs.tree.root import Tree
 from modelfs.units import format_size
 
-_READ_ONLY = "only a write would fail (EROFS): copy the folder to change it"
+READ_ONLY = "only a write would fail (EROFS): copy the folder to change it"
 
 
 async def explain(tree: Tree, request: messages.Explain, client: Client) -> messages.Explanation:
@@ -20,12 +20,12 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
     try:
         if len(request.path) < 2:
             await tree.walk(request.path)
-            return messages.Explanation(path, True, None, "a folder of the mount", _READ_ONLY, 0)
+            return messages.Explanation(path, True, None, "a folder of the mount", READ_ONLY, 0)
         if request.path[0] == names.ENGINES:
             state = await engines.state(tree, request.path, client)
-            return messages.Explanation(path, True, None, state, _READ_ONLY, 0)
+            return messages.Explanation(path, True, None, state, READ_ONLY, 0)
         target = await find(tree, client, request.path)
-        missing = {file.path: file for file in target.files if not _is_cached(tree, file)}
+        missing = {file.path: file for file in target.files if not is_cached(tree, file)}
         prefix = f"{target.revision.path()}/"
         for failed, error in tree.failures.under(target.revision.path(target.path)):
             if file := missing.get(failed.removeprefix(prefix)):
@@ -41,13 +41,13 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
     except ModelfsError as error:
         code = errno.errorcode[error.errno]
         return messages.Explanation(path, False, code, error.cause, error.remedy, error.exit_code)
-    remark = _READ_ONLY
+    remark = READ_ONLY
     if target.place.path != request.path[: len(target.place.path)]:
         remark = f"a loader's path ends in a revision: {path}/{names.DEFAULT_REV}"
     return messages.Explanation(path, True, None, _state(target, missing), remark, 0)
 
 
-def _is_cached(tree: Tree, file: Item) -> bool:
+def is_cached(tree: Tree, file: Item) -> bool:
     blob = tree.cache.store.blobs.get(file.digest) if file.digest else None
     return blob is not None and blob.verified
 

@@ -34,7 +34,7 @@ async def prefetch(
     code_repos = await _code_repos(tree, files) if request.dry_run else []
     if not request.dry_run:
         if request.force:
-            await _discard(tree, files)
+            await discard(tree, files)
         with ExitStack() as holding:
             readers = tree.files.hold(revision, files, client.pid)
             for reader in readers:
@@ -77,7 +77,7 @@ def _choose(target: Target, request: messages.Prefetch) -> selection.Selection:
     return selection.Selection([prefix + path for path in chosen.files], chosen.quantisations)
 
 
-async def _discard(tree: Tree, files: list[RemoteFile]) -> None:
+async def discard(tree: Tree, files: list[RemoteFile]) -> None:
     """Drop the cached copies, but not while they are open or could not be fetched again."""
     cache = tree.cache
     if any(e.imported for file in files for e in cache.entries.owners.get(file.digest, ())):

@@ -34,6 +34,7 @@ def reload(
     tree.cache.budget.resize(settings.config.limit, settings.config.min_free)
     pins.reload()
     tree.resolver.forget_misses()
+    tree.objects.forget_misses()
     tree.engine_tree.forget_links()
     log.info("reloaded; changed: %s", ", ".join(applied) or "nothing")
     if waiting:

@@ -61,7 +61,7 @@ def status(
         limit=cache.budget.limit,
         used=cache.budget.used(),
         reserved=cache.entries.reserved,
-        models=sum(r.key in cache.entries.by_key for r in _models(cache)),
+        models=sum(r.is_model and r.key in cache.entries.by_key for r in _models(cache)),
         open_files=mount.open_files,
         served_reads=mount.served_reads,
         fetched_bytes=tree.scheduler.filler.fetched,
@@ -89,8 +89,8 @@ def model(cache: Cache, revision: Revision, blocked: bool = False) -> messages.M
     refs = sorted(revision.refs, key=lambda ref: ref.checked)
     newer = {ref.rev: ref.newer for ref in refs if not ref.fixed}
     return messages.Model(
-        repo=revision.repo,
-        commit=revision.commit,
+        repo="/".join(revision.object_path) or revision.repo,
+        commit=revision.commit.partition(".")[0],
         refs=[messages.Ref(name, commit) for name, commit in sorted(newer.items())],
         cached=cache.entries.cached(entry) if entry else 0,
         size=revision.size,
@@ -104,7 +104,9 @@ def model(cache: Cache, revision: Revision, blocked: bool = False) -> messages.M
 
 
 def _models(cache: Cache) -> list[Revision]:
-    return [revision for revision in cache.catalog.revisions.values() if not revision.engine]
+    """With the objects that are cached."""
+    revisions, used = cache.catalog.revisions.values(), cache.entries.by_key
+    return [it for it in revisions if it.is_model or (it.key in used and not it.engine)]
 
 
 def _text(path: Path) -> str:

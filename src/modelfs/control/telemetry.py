@@ -8,6 +8,7 @@ import msgspec
 import trio
 
 from modelfs import logs
+from modelfs.cache.catalog import object_path
 from modelfs.control import report
 from modelfs.control.server import Client
 from modelfs.control.usage_messages import CommandRan, GetUsage, ModelUsage, UsageReport
@@ -62,6 +63,8 @@ class Telemetry:
 
     def _subject(self, entry: str) -> Subject:
         name, tree = entry.partition("@")[0], self._tree
+        if path := object_path(name):  # a bucket may have millions of keys
+            return Subject("/".join(path[:3]), False)
         if not name.startswith(facts.ENGINE_KEY):
             return Subject(name or "(unclaimed files)", self._is_public(name))
         if not (engine := tree.engines.registry.engines.get(name.removeprefix(facts.ENGINE_KEY))):

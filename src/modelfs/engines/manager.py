@@ -255,7 +255,7 @@ class Engines:
             holding.callback(cache.entries.release, hold)
             del files[MANIFEST]  # it says more than the hash covers
         else:
-            files = await self._models.fetch(spec.repo, spec.commit, list(spec.inputs), holding)
+            files = await self._models.fetch(spec.repo, spec.commit, spec.inputs, holding)
             if files != spec.inputs:
                 raise Corrupt(f"the Hub now lists other content for commit {spec.commit}")
         return {path: cache.store.blobs[digest] for path, digest in files.items()}

@@ -24,7 +24,7 @@ class Models(Protocol):
     async def digests(self, revision: Revision, paths: list[str]) -> dict[str, Digest]: ...
 
     async def fetch(
-        self, repo: str, commit: str, paths: list[str], holding: ExitStack
+        self, repo: str, commit: str, inputs: Mapping[str, str], holding: ExitStack
     ) -> dict[str, Digest]:
         """Make these files complete, and hold them until `holding` closes."""
 

@@ -21,7 +21,7 @@ class Attempt:
         self.taken = blob.arrived  # blocks that are here or on their way
         self.free = self.taken.count(0)
         self.requested = 0
-        self.hashed = 0
+        self.hashed = 0 if blob.digest.checks_content else blob.digest.size
         self.hashing = False
         self.saving = False
         self._hasher = blob.digest.hasher()
