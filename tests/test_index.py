@@ -213,6 +213,7 @@ def test_many_entries_are_ranked_once_and_still_go_coldest_first(config, monkeyp
         trio.run(cache.index.flush)
         monkeypatch.setattr("modelfs.cache.budget._RANKING_LASTS", 60)
         monkeypatch.setattr(cache.store, "overhead", int)
+        monkeypatch.setattr("modelfs.telemetry.files.share", lambda _: 0)
         rank, calls = cache.budget.first_to_go, itertools.count()
         cache.budget.first_to_go = lambda entries: (next(calls), rank(entries))[1]
         cache.budget.resize(cache.store.used + MIB, 0)
