@@ -126,8 +126,9 @@ def test_what_was_cached_before_the_tier_is_published(mount, host, local_bucket)
     fs = mount(config=recipe("it", NONCE))
     built = engine(fs)
     assert fs.json("status")["shared"] is None
-    fs.config = host(local_bucket, start=False).config
-    published(fs.restart())
+    (fs.root / "config.toml").write_text(host(local_bucket, start=False).config)
+    fs.cli("reload")
+    published(fs)
     second = host(local_bucket, env=OFFLINE)
     assert (engine(second), weights(second)) == (built, sha(WEIGHTS))
 
