@@ -6,6 +6,7 @@ from urllib.parse import unquote
 ENGINES = "engines"
 HUB = "hub"
 MODELS = "models"
+STORES = "stores"
 DEFAULT_REV = "main"
 
 _ID_PART = re.compile(r"(?![-.])(?!.*(--|\.\.))[\w.-]{1,96}(?<![-.])(?<!\.git)", re.ASCII)
