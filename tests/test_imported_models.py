@@ -1,0 +1,51 @@
+"""Imports where they meet the rest: hub/, engines, `deny`, `doctor` and `top`."""
+
+import pytest
+
+from tests.support.readers import settled
+from tests.test_import import QUICK, listed, read, write
+
+PART = {"config.json": b"config"}
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    """Makes a repo's folder of a Hugging Face cache."""
+
+    def make(repo, commit):
+        folder = tmp_path / "cache" / f"models--{repo.replace('/', '--')}"
+        write(folder / "snapshots" / commit, PART)
+        return write(folder, {"refs/main": commit.encode()})
+
+    return make
+
+
+def test_hub_stops_saying_that_a_file_is_missing_once_the_commit_is_whole(mount, hub, snapshot):
+    commit = hub.commit("acme/tiny", PART | {"generation_config.json": b"more"})
+    fs = mount(config=QUICK)
+    fs.cli("import", snapshot("acme/tiny", commit))
+    missing = fs.path / "hub/models--acme--tiny/.no_exist" / commit / "generation_config.json"
+    hub.stop()
+    assert missing.is_file()
+    hub.start()
+    fs.cli("refresh", "acme/tiny")
+    assert not missing.exists()
+
+
+def test_a_load_by_name_begins_with_the_whole_commit(mount, hub, snapshot):
+    commit = hub.commit("acme/tiny", PART | {"model.safetensors": b"more"})
+    fs = mount()
+    fs.cli("import", snapshot("acme/tiny", commit))
+    assert (fs.path / "hub/models--acme--tiny/refs/main").read_text() == commit
+    settled(fs)
+    assert listed(fs, "imported") == [(False,)]
+
+
+def test_the_hub_never_hears_the_name_of_a_folder(mount, hub, tmp_path):
+    fs, commits = mount(), []
+    for text in (b"first", b"second"):
+        source = write(tmp_path / "run", {"config.json": text})
+        commits += fs.json("import", source, "--name", "me/plan", "--public")["models"]
+    snapshots = fs.path / "hub/models--me--plan/snapshots"
+    assert read(snapshots / commits[0]["commit"]) == {"config.json": b"first"}
+    assert hub.count() == 0
