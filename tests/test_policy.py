@@ -124,3 +124,18 @@ def test_a_cached_repo_is_blocked_once_the_hub_tells_of_its_denied_new_name(hub,
             os.open("config.json", os.O_RDONLY, dir_fd=folder)
     finally:
         os.close(folder)
+
+
+def test_hub_has_no_ref_tree_or_listing_of_a_blocked_repo(hub, mount):
+    commit = hub.commit("acme/bad", FILES)
+    hub.commit("acme/good", FILES)
+    fs = mount(config="")
+    for repo in ("acme/bad", "acme/good"):
+        fs.cli("prefetch", repo)
+    fs.reload('deny = ["acme/bad"]')
+    folder = fs.path / "hub/models--acme--bad"
+    assert os.listdir(folder.parent) == ["models--acme--good"]
+    assert os.listdir(folder / "refs") == os.listdir(folder / "snapshots") == []
+    for path in ("refs/main", f"trees/{commit}.json", f".no_exist/{commit}/a.json"):
+        with fails(errno.EACCES):
+            (folder / path).read_bytes()
