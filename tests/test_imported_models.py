@@ -49,3 +49,14 @@ def test_the_hub_never_hears_the_name_of_a_folder(mount, hub, tmp_path):
     snapshots = fs.path / "hub/models--me--plan/snapshots"
     assert read(snapshots / commits[0]["commit"]) == {"config.json": b"first"}
     assert hub.count() == 0
+
+
+def test_doctor_asks_the_hub_about_no_import_and_no_blocked_repo(mount, hub, tmp_path):
+    hub.commit("acme/bad", PART)
+    fs = mount(config="")
+    fs.cli("prefetch", "acme/bad")
+    fs.cli("import", write(tmp_path / "run", PART), "--name", "me/plan", "--public")
+    fs.reload('deny = ["acme"]')
+    hub.reset_counts()
+    fs.cli("doctor", check=False)
+    assert [request.repo for request in hub.requests] == ["openai-community/gpt2"]
