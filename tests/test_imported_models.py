@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.readers import settled
-from tests.test_import import QUICK, listed, read, write
+from tests.support.recipes import add, recipe
+from tests.test_import import QUICK, is_public, listed, read, write
 
 PART = {"config.json": b"config"}
 
@@ -60,3 +61,13 @@ def test_doctor_asks_the_hub_about_no_import_and_no_blocked_repo(mount, hub, tmp
     hub.reset_counts()
     fs.cli("doctor", check=False)
     assert [request.repo for request in hub.requests] == ["openai-community/gpt2"]
+
+
+def test_closing_an_import_closes_its_engines_and_no_others(mount, hub, tmp_path):
+    hub.commit("acme/tiny", {"config.json": b"theirs"})
+    fs, source = mount(config=recipe("upper")), write(tmp_path / "run", PART)
+    fs.cli("import", source, "--name", "acme/tiny@mine", "--public")
+    theirs, mine = (add(fs, "upper", f"acme/tiny@{rev}") / "engine" for rev in ("main", "mine"))
+    assert is_public(theirs) and is_public(mine)
+    fs.cli("import", source, "--name", "acme/tiny@mine")
+    assert is_public(theirs) and not is_public(mine)

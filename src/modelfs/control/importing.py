@@ -155,6 +155,8 @@ class _Import:
                 revision = await imports.add_snapshot(source.repo, source.commit, *facts)
             else:
                 revision = await imports.add_folder(source.repo, *facts)
+        if revision.restricted:
+            self._tree.engines.registry.close_those_of(revision)
         self._moved |= bool(before - {revision})
         refs = sorted({ref.rev for ref in revision.refs if not ref.fixed})
         size = len(listing.files), listing.size
