@@ -71,3 +71,14 @@ def test_closing_an_import_closes_its_engines_and_no_others(mount, hub, tmp_path
     assert is_public(theirs) and is_public(mine)
     fs.cli("import", source, "--name", "acme/tiny@mine")
     assert is_public(theirs) and not is_public(mine)
+
+
+def test_one_repo_in_two_letter_cases_is_imported_once(mount, snapshot, tmp_path):
+    fs, commit = mount(env={"HF_HUB_OFFLINE": "1"}), "a" * 40
+    for name in ("Acme/Tiny", "acme/tiny"):
+        fs.cli("import", snapshot(name, commit))
+        fs.cli("import", write(tmp_path / "run", {"w": b"w"}), "--name", f"{name}@mine")
+    assert read(fs.model("acme/tiny", commit)) == PART and len(fs.json("ls")) == 2
+    settled(fs)
+    fs.cli("rm", "acme/tiny")
+    assert (fs.json("ls"), fs.json("status")["reserved"]) == ([], 0)

@@ -55,7 +55,7 @@ class Imports:
         self, repo: str, revs: list[str], listing: Listing, modified: float, public: bool
     ) -> Revision:
         """The caller holds the files. Its commit id comes from its content."""
-        key = f"{repo}@{listing.fingerprint()[:40]}"
+        key = f"{self._spelling(repo)}@{listing.fingerprint()[:40]}"
         revision = await self._add(key, listing, modified, public, "folder")
         for rev in revs:
             self._point(repo, rev, revision)
@@ -82,7 +82,7 @@ class Imports:
             for earlier in (known for known in same if known.imported):
                 files = {file.path: file for file in catalog.listing(earlier).files} | files
             listing = Listing(files.values())
-            key = f"{repo}@{commit}+{listing.fingerprint()[:16]}"
+            key = f"{self._spelling(repo)}@{commit}+{listing.fingerprint()[:16]}"
             revision = await self._add(key, listing, modified, public, "snapshot")
         for earlier in same:
             if earlier.is_snapshot and _covers(catalog.listing(revision), catalog.listing(earlier)):
@@ -111,6 +111,11 @@ class Imports:
     async def confirm(self, snapshot: Revision) -> Revision:
         """The Hub's revision, which has taken its place. Raises the reason why none can."""
         return await self._checks.join(snapshot, lambda: self._confirm(snapshot)).result()
+
+    def _spelling(self, repo: str) -> str:
+        """As the host has it, since keys that differ only in letter case name one revision."""
+        known = self._cache.catalog.repos.get(repo.lower(), {}).values()
+        return next((revision.repo for revision in known if revision.imported), repo)
 
     async def _sweep(self) -> None:
         """Snapshots that nobody looks at must not keep their room for ever."""
