@@ -82,3 +82,16 @@ def test_one_repo_in_two_letter_cases_is_imported_once(mount, snapshot, tmp_path
     settled(fs)
     fs.cli("rm", "acme/tiny")
     assert (fs.json("ls"), fs.json("status")["reserved"]) == ([], 0)
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_the_path_of_an_import_under_an_old_name_needs_no_network(mount, hub, snapshot, known):
+    commit = hub.commit("gpt2", PART)
+    hub.rename("gpt2", "acme/gpt2")
+    fs = mount(config='open_timeout = "0.3s"')
+    if known:
+        fs.cli("path", f"gpt2@{commit}")
+    fs.cli("import", snapshot("gpt2", commit))
+    path = fs.cli("path", "gpt2").stdout.strip()
+    hub.stop()
+    assert read(fs.path / path) == PART and "acme/gpt2" in path

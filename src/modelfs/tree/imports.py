@@ -92,6 +92,7 @@ class Imports:
         for rev in revs:
             if not catalog.ref(repo, rev):
                 self._point(repo, rev, revision)
+        self._share_refs(revision)
         return revision
 
     def listed(self, repo: str, commit: str | None) -> Revision | None:
@@ -162,6 +163,7 @@ class Imports:
                 self._replace(snapshot, whole)
         if head.repo.lower() != snapshot.repo.lower():
             self._point(snapshot.repo, snapshot.commit, whole)
+            self._share_refs(whole)
         catalog.restrict(head.repo, head.commit, head.restricted)
         return whole
 
@@ -219,6 +221,12 @@ class Imports:
     def _move_refs(self, old: Revision, new: Revision) -> None:
         for ref in list(old.refs):
             self._cache.catalog.move(ref, new, time.time())
+
+    def _share_refs(self, revision: Revision) -> None:
+        """Commands give paths under the repo's present name, which must need no network either."""
+        for rev in {ref.rev for ref in revision.refs}:
+            if not self._cache.catalog.ref(revision.repo, rev):
+                self._point(revision.repo, rev, revision)
 
     def _point(self, repo: str, rev: str, revision: Revision) -> None:
         catalog = self._cache.catalog
