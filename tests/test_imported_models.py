@@ -95,3 +95,12 @@ def test_the_path_of_an_import_under_an_old_name_needs_no_network(mount, hub, sn
     path = fs.cli("path", "gpt2").stdout.strip()
     hub.stop()
     assert read(fs.path / path) == PART and "acme/gpt2" in path
+
+
+def test_a_blocked_repo_is_not_imported(mount, hub, snapshot):
+    fs = mount(config='allow = ["acme"]\ndeny = ["acme/bad"]')
+    for repo in ("acme/bad", "acme/good", "other/any"):
+        cache = snapshot(repo, "a" * 40).parent
+    done = fs.cli("import", cache, check=False)
+    assert done.returncode == 4 and done.stderr.count("list covers") == 2
+    assert (listed(fs, "repo"), hub.count()) == ([("acme/good",)], 0)

@@ -90,6 +90,7 @@ class _Import:
         try:
             with closing(Intake(self._cache, self._client.pid, self._tally)) as intake:
                 try:
+                    self._require_allowed(source)
                     intake.expect(self._room_for(files.values()))
                 except ModelfsError as error:
                     failures.append(error)
@@ -107,6 +108,11 @@ class _Import:
                     await self._add(source, Listing(items))
         except Exception as error:
             self._skip(source.folder, as_error(error))
+
+    def _require_allowed(self, source: Source) -> None:
+        policy, listed = self._tree.policy, self._tree.imports.listed(source.repo, source.commit)
+        policy.require_name(source.repo)
+        policy.require_repo(listed.repo if listed else source.repo, private=False)
 
     def _vet(self, source: Source) -> dict[int, SourceFile]:
         """The files by position. Where the host has the Hub's listing, they must be its files."""

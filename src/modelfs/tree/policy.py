@@ -46,22 +46,22 @@ class Policy:
         if pattern := matching(self._config.deny, name):
             raise _denied(pattern, "this repo")
         if head := self._heads.get(name.lower()):
-            self._require_repo(head.repo, head.restricted)
+            self.require_repo(head.repo, head.restricted)
 
     def require_head(self, name: str, head: Head) -> None:
         """Once the Hub has said what the repo is called now."""
         self._heads.put(name.lower(), head, _REMEMBER_NAME)
-        self._require_repo(head.repo, head.restricted)
+        self.require_repo(head.repo, head.restricted)
 
     def require(self, revision: Revision) -> None:
         """For a model's files or an engine's. The relay's threads may call it."""
         if not revision.engine:
-            self._require_repo(revision.repo, revision.restricted)
+            self.require_repo(revision.repo, revision.restricted)
         elif engine := self._engine(revision.engine):
             self.require_engine(engine)
 
     def require_engine(self, engine: Engine) -> None:
-        self._require_repo(engine.spec.repo, engine.state.restricted)
+        self.require_repo(engine.spec.repo, engine.state.restricted)
 
     def blocks(self, revision: Revision) -> bool:
         try:
@@ -70,7 +70,7 @@ class Policy:
             return True
         return False
 
-    def _require_repo(self, repo: str, private: bool) -> None:
+    def require_repo(self, repo: str, private: bool) -> None:
         allow, deny = self._config.allow, self._config.deny
         if not (allow or deny) or object_path(repo):  # a store is allowed by being in the config
             return
