@@ -104,3 +104,15 @@ def test_a_blocked_repo_is_not_imported(mount, hub, snapshot):
     done = fs.cli("import", cache, check=False)
     assert done.returncode == 4 and done.stderr.count("list covers") == 2
     assert (listed(fs, "repo"), hub.count()) == ([("acme/good",)], 0)
+
+
+def test_top_says_what_room_an_import_holds(mount, snapshot):
+    fs = mount()
+    fs.cli("import", snapshot("acme/tiny", "a" * 40))
+    [holder] = fs.json("top")["holders"]
+    assert holder == {
+        "name": f"acme/tiny@{'a' * 40}",
+        "process": "an import",
+        "files": 1,
+        "size": 6,
+    }

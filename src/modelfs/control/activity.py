@@ -3,7 +3,7 @@
 import functools
 import time
 
-from modelfs.cache.entries import UNCLAIMED, Entry, Hold
+from modelfs.cache.entries import INTAKE, UNCLAIMED, Entry, Hold
 from modelfs.control import messages
 from modelfs.control.manage import process_name
 from modelfs.control.report import PRIVATE, may_see
@@ -34,9 +34,9 @@ def activity(tree: Tree, status: messages.Status, client: Client) -> messages.Ac
 
 
 def _holders(tree: Tree, client: Client) -> list[messages.Holder]:
-    """The most bytes first. Outsiders are not told whose processes they are."""
+    """Processes first, and the most bytes first. Outsiders are not told whose they are."""
     who = functools.cache(process_name) if client.trusted else lambda _: "a process"
-    found = []
+    found, kept = [], []
     for entry in tree.cache.entries.by_key.values():
         holds: dict[str, list[Hold]] = {}
         for hold in entry.holds:
@@ -45,20 +45,26 @@ def _holders(tree: Tree, client: Client) -> list[messages.Holder]:
             digests = {hold.digest for hold in held}
             size = sum(digest.size for digest in digests)
             found.append(messages.Holder(_name(tree, client, entry), process, len(digests), size))
-        if entry.pinned:
+        if entry.pinned or entry.imported:
+            name, by = _name(tree, client, entry), None if entry.pinned else "an import"
             size = tree.cache.entries.cached(entry)
-            found.append(messages.Holder(_name(tree, client, entry), None, len(entry.files), size))
-    return sorted(found, key=lambda each: (not each.process, -each.size, each.process or ""))
+            kept.append(messages.Holder(name, by, len(entry.files), size))
+    found.sort(key=lambda each: (-each.size, each.process))
+    return found + sorted(kept, key=lambda each: -each.size)
 
 
 def _name(tree: Tree, client: Client, entry: Entry) -> str:
     if entry.key == UNCLAIMED:
         return "(unclaimed files)"
+    if entry.key.startswith(INTAKE):
+        return "(being imported)"
     if not may_see(tree.cache, client, entry.key):
         return PRIVATE
     revision = tree.cache.catalog.revisions.get(entry.key)
     if revision and (engine := tree.engines.registry.engines.get(revision.engine or "")):
         return _engine_name(engine)
+    if revision and revision.is_model:
+        return f"{revision.repo}@{revision.commit}"
     return entry.key.lstrip("/")
 
 
