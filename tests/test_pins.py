@@ -80,6 +80,19 @@ def test_a_pin_goes_with_its_line_unless_a_user_made_it_too(hub, mount):
     assert (fs.model("acme/gone") / "config.json").read_bytes() == b"{}"
 
 
+def test_a_pin_still_goes_with_its_line_after_a_lost_index(hub, mount):
+    for name in ("acme/a", "acme/b"):
+        commit(hub, name)
+    fs = mount(start=False, kept=True)
+    start_with(fs, "acme/a", "acme/b")
+    for file in fs.cache.glob("index.db*"):
+        file.unlink()
+    fs.replace()
+    fs.reload('pins = ["acme/b"]')
+    eventually(lambda: states(fs) == ["pinned"])
+    assert list(pinned(fs)) == ["acme/b"]
+
+
 def test_a_pin_follows_a_refreshed_branch_at_the_next_start(hub, mount):
     commit(hub, "acme/a")
     fs = mount(start=False)
