@@ -1,12 +1,20 @@
 """New settings for a running daemon."""
 
 import errno
+import sys
 
 import pytest
 
 from modelfs.errors import BadInput
 from tests.support.readers import MIB, content, fails
 from tests.support.recipes import add, recipe
+
+# A flag would beat the file.
+NO_CACHE_FLAG = """
+import os, sys
+at = sys.argv.index("--cache-dir")
+os.execv(sys.executable, sys.argv[1:at] + sys.argv[at + 2 :])
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +61,16 @@ def test_a_bad_config_is_refused_and_the_old_one_stays(mount, bad):
     done = fs.reload(bad, check=False)
     assert done.returncode == BadInput.exit_code and "config.toml" in done.stderr
     assert fs.json("status")["limit"] == 40 * MIB and "not reloaded" in fs.log()
+
+
+@pytest.mark.deadline(20)
+def test_a_cache_folder_inside_the_mount_is_refused_at_a_reload_and_a_restart(mount):
+    fs = mount(config="", kept=True, start=False)
+    fs.command_prefix = ["env", f"CACHE_DIRECTORY={fs.cache}", sys.executable, "-c", NO_CACHE_FLAG]
+    fs.start()
+    done = fs.reload(f'cache_dir = "{fs.path}/cache"', check=False)
+    assert done.returncode == BadInput.exit_code and "inside the mount" in done.stderr
+    assert (fs.replace().model("acme/tiny") / "config.json").read_bytes() == b"abc"
 
 
 def test_what_needs_a_restart_is_named(mount):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from modelfs import config, local_stores
+from modelfs import config, local_stores, targets
 from modelfs.config import Config
 from modelfs.errors import BadInput
 from modelfs.journal import Journal, Notes
@@ -61,6 +61,16 @@ class Settings:
 
     def _parse(self, text: str) -> Config:
         found = config.parse(config.find(self._file), text, self._flags)
-        found.cache_dir = Path(os.path.realpath(found.cache_dir))
+        found.cache_dir = _apart(found.cache_dir, self._point)
         local_stores.check_apart(found, self._point)
         return found
+
+
+def _apart(cache_dir: Path, point: Path) -> Path:
+    """Its real path. The daemon would wait for itself if it so much as looked into its mount."""
+    mounted = targets.in_mount(str(cache_dir))
+    if mounted or (real := Path(os.path.realpath(cache_dir))).is_relative_to(point):
+        raise BadInput(f"the cache folder {cache_dir} is inside the mount", "choose one outside it")
+    if point.is_relative_to(real):
+        raise BadInput(f"the mount point {point} is inside the cache", "choose one outside it")
+    return real
