@@ -7,7 +7,7 @@ import pytest
 
 from modelfs.errors import BadInput
 from tests.support.readers import MIB, content, fails
-from tests.support.recipes import add, recipe
+from tests.support.recipes import add, recipe, states
 
 # A flag would beat the file.
 NO_CACHE_FLAG = """
@@ -71,6 +71,22 @@ def test_a_cache_folder_inside_the_mount_is_refused_at_a_reload_and_a_restart(mo
     done = fs.reload(f'cache_dir = "{fs.path}/cache"', check=False)
     assert done.returncode == BadInput.exit_code and "inside the mount" in done.stderr
     assert (fs.replace().model("acme/tiny") / "config.json").read_bytes() == b"abc"
+
+
+def test_a_lower_cap_on_engines_applies_at_once(mount):
+    recipes = recipe("mine", options={"n": 0})
+    fs = mount(config=recipes)
+    for number in range(3):
+        fs.cli("engine", "build", add(fs, "mine", "acme/tiny", f"n={number}"))
+    fs.reload(f"max_engines = 2\n{recipes}")
+    assert sorted(states(fs).values()) == ["built", "built", "not built"]
+
+
+def test_longer_timeouts_apply_at_once(mount, hub):
+    fs = mount(config='open_timeout = "0.1s"\nread_timeout = "0.1s"')
+    fs.reload("")
+    hub.shape(latency=0.6)
+    assert fs.model("acme/tiny").is_dir()
 
 
 def test_what_needs_a_restart_is_named(mount):

@@ -1,6 +1,7 @@
 """`reload`."""
 
 import logging
+from contextlib import suppress
 
 from modelfs.control import messages
 from modelfs.control.lookup import require_trust
@@ -32,6 +33,8 @@ def reload(
     if token is not None and tree.hub.gate.replace_credential(token):
         applied.append("token")
     tree.cache.budget.resize(settings.config.limit, settings.config.min_free)
+    with suppress(OSError):  # on a read-only disk
+        tree.engines.cap.trim()
     pins.reload()
     tree.resolver.forget_misses()
     tree.objects.forget_misses()
