@@ -3,7 +3,7 @@
 import codecs
 
 from modelfs import names
-from modelfs.control import messages
+from modelfs.control import durable, messages
 from modelfs.control.lookup import find, require_trust
 from modelfs.control.manage import PINNED, finish_removal, kept_open
 from modelfs.control.server import Client
@@ -71,12 +71,14 @@ async def add(tree: Tree, request: messages.AddEngine, client: Client) -> messag
     target = await find(tree, client, request.path)
     if target.path:
         raise BadInput("an engine is built from a model, not from a part of one")
+    known = len(tree.engines.registry.engines)
     engine = await tree.engines.planner.add(
         request.recipe, target.revision, request.options, replace=client.trusted
     )
     tree.require(client.trusted or not engine.state.restricted)
     tree.engines.drop_if_used_up(engine, 0)
-    await tree.cache.index.flush()
+    with durable.required(len(tree.engines.registry.engines) != known):
+        await tree.cache.index.flush()
     return describe(tree, engine)
 
 
@@ -98,14 +100,17 @@ async def _build(
             holder = kept_open(list(entry.holds))[0]
             raise Busy(f"{holder.path} is {holder.reason}", "close it, or leave out --force")
     engines.drop_if_used_up(engine, 0)
-    start = engines.build if force else engines.ensure
+    start, before = engines.build if force else engines.ensure, engines.built(engine)
     revision = await start(engine, retry=client.trusted)
     if pin:  # at once, while a new engine is still held
         entry = tree.cache.entries.by_key[revision.key]
         tree.cache.budget.admit(entry.files)
         tree.cache.entries.pin(entry, True)
-    await engines.save(revision)
-    await tree.cache.index.flush()  # the save may have begun before the pin
+    blobs = (tree.cache.store.blobs.get(f.digest) for f in tree.listing(revision).files if f.digest)
+    saved = revision is before and all(blob and blob.published for blob in blobs)
+    with durable.required(force or pin or not saved):
+        await engines.save(revision)
+        await tree.cache.index.flush()  # the save may have begun before the pin
     await engines.hand_over(engine)
     if force:
         await outlast_leases()

@@ -7,7 +7,7 @@ import trio
 
 from modelfs import selection
 from modelfs.cache.catalog import Revision
-from modelfs.control import messages, report
+from modelfs.control import durable, messages, report
 from modelfs.control.explain import READ_ONLY, is_cached
 from modelfs.control.lookup import open_store, require_trust
 from modelfs.control.manage import PINNED, finish_removal, kept_open
@@ -71,8 +71,7 @@ async def _prefetch(
             await fetch_all(readers, Need.SAVED)
             for revision in revisions if request.pin else ():
                 _move_pin(tree, revision)
-            await cache.store.sync_names()
-            await cache.index.flush()
+            await durable.save(cache, durable.is_news(request, fetched))
     entries = [cache.entries.by_key.get(revision.key) for revision in revisions]
     pinned = bool(entries) and all(entry and entry.pinned for entry in entries)
     return messages.Fetched("/".join(request.path), "", fetched, pinned)

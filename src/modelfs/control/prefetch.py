@@ -6,7 +6,7 @@ import trio
 
 from modelfs import remote_code, selection
 from modelfs.cache.blob import Blob
-from modelfs.control import messages
+from modelfs.control import durable, messages
 from modelfs.control.lookup import Target, find, require_trust
 from modelfs.control.server import Client
 from modelfs.errors import BadInput, Busy
@@ -44,8 +44,7 @@ async def prefetch(
             await fetch_all(readers, Need.SAVED)
             if request.pin and readers:
                 cache.entries.pin(cache.entries.by_key[revision.key], True)
-            await cache.store.sync_names()
-            await cache.index.flush()
+            await durable.save(cache, durable.is_news(request, report))
             code_repos = await _code_repos(tree, files)
     entry = cache.entries.by_key.get(revision.key)
     pinned = entry is not None and entry.pinned
