@@ -133,6 +133,8 @@ def test_updatedb(text, state, tmp_path, monkeypatch):
             "/gone 100%/python",
         ),
         ({"modelfs.service": SHIPPED.replace("WatchdogSec", "#")}, "warning", "lacks WatchdogSec"),
+        ({"modelfs.service": SHIPPED.replace("ours=", "mine=")}, "ok", "enabled"),
+        ({"modelfs.service.d/a.conf": "ExecStop=/bin/env \\\n PrivateTmp=1"}, "ok", "enabled"),
         ({"multi-user.target.wants/modelfs.service": None}, "warning", "boot"),
         ({"modelfs.service": None}, "skipped", "not installed"),
     ],

@@ -71,6 +71,7 @@ def _files(unit: Path, root: Path) -> list[Path]:
 
 
 def _settings(text: str) -> dict[str, str]:
+    text = re.sub(r"^[ \t]*[#;].*\n", "", text, flags=re.MULTILINE).replace("\\\n", " ")
     return dict(re.findall(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", text, re.MULTILINE))
 
 
