@@ -63,6 +63,16 @@ def test_commands_and_what_the_host_knows_complete(shell, hub, mount, tmp_path):
     assert hub.count() == 0
 
 
+def test_a_key_that_a_shell_would_run_is_not_offered(mount, public_tmp):
+    (bucket := public_tmp / "store/bucket").mkdir(parents=True)
+    for key in ("plain", "x;$(id)", "y\nplain,z"):
+        (bucket / key).write_bytes(b"data")
+    fs = mount(config=f'[stores.nfs]\nkind = "local"\npath = "{bucket.parent}"')
+    fs.cli("prefetch", "stores/nfs/bucket")
+    fs.env = {"COMP_WORDS": "modelfs rm s", "COMP_PIECE": "s", "_MODELFS_COMPLETE": "bash_complete"}
+    assert fs.cli().stdout == "plain,stores/nfs/bucket/plain\n"
+
+
 def test_with_no_daemon_tab_is_silent(mount):
     words = {"COMP_WORDS": "modelfs rm a", "COMP_PIECE": "a", "_MODELFS_COMPLETE": "bash_complete"}
     done = mount(start=False, env=words).cli()

@@ -17,6 +17,7 @@ from modelfs.targets import SHORT_HASH
 VARIABLE = "_MODELFS_COMPLETE"
 
 _PATIENCE = 2  # seconds for which Tab may hold the shell up
+_PLAIN = re.compile(r"[\w@%+=:,./~-]+")
 
 
 class _Bash(shell_completion.BashComplete):
@@ -99,4 +100,6 @@ def _models(daemon: client.Client, word: str, pinned: bool) -> Iterator[str]:
 
 
 def _starting(word: str, names: list[str]) -> list[CompletionItem]:
-    return [CompletionItem(name) for name in sorted(set(names)) if name.startswith(word)]
+    """Bash puts a name on the line as it is, and a store's key may hold what it would run."""
+    plain = (name for name in set(names) if name.startswith(word) and _PLAIN.fullmatch(name))
+    return [CompletionItem(name) for name in sorted(plain)]
