@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from modelfs import names
+from modelfs import hub_layout, names
 from modelfs.control.import_messages import Skipped, Source, SourceFile
 from modelfs.digest import MAX_SIZE
 from modelfs.errors import BadInput, Corrupt, printable
+from modelfs.hub_layout import BLOBS, PREFIX, REFS, SNAPSHOTS, TREES
 from modelfs.listing import MAX_FILES, is_safe_path
 
-_REPO = "models--"
 _ETAG = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 _TOOLS_OWN = (".git", ".cache/huggingface")
@@ -38,22 +38,20 @@ class Scan:
         self._linked: set[str] = set()  # names of blobs
 
     def plain(self, folder: Path, repo: str, rev: str) -> None:
-        if _hub_cache(folder) or (
-            folder.name.startswith(_REPO) and (folder / "snapshots").is_dir()
-        ):
+        if _hub_cache(folder) or (folder.name.startswith(PREFIX) and (folder / SNAPSHOTS).is_dir()):
             raise BadInput(f"{folder} is a Hugging Face cache", "leave out --name")
         files = [SourceFile(path, size, []) for path, size in self._files(folder)]
         self._add(folder, repo, None, [rev], files)
 
     def cache(self, folder: Path) -> None:
         """HF_HOME, a Hub cache, one repo of it, or one snapshot."""
-        if folder.name.startswith(_REPO):
+        if folder.name.startswith(PREFIX):
             self._repo(folder)
-        elif folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(_REPO):
+        elif folder.parent.name == SNAPSHOTS and folder.parent.parent.name.startswith(PREFIX):
             self._repo(folder.parent.parent, only=folder.name)
         elif hub := _hub_cache(folder):
             for name in self._list(hub):
-                if name.startswith(_REPO):
+                if name.startswith(PREFIX):
                     self._repo(hub / name)
                 elif "--" in name:
                     self._skip(hub / name, "it is not a model", harmless=True)
@@ -64,27 +62,26 @@ class Scan:
             )
 
     def _repo(self, folder: Path, only: str | None = None) -> None:
-        repo = folder.name.removeprefix(_REPO).replace("--", "/")
-        if not names.is_repo_id(repo):
+        if not (repo := hub_layout.repo_of(folder.name)):
             return self._skip(folder, "no repo has this name")
-        refs, self._linked = self._refs(folder / "refs"), set()
-        for commit in [only] if only else self._list(folder / "snapshots"):
-            snapshot = folder / "snapshots" / commit
+        refs, self._linked = self._refs(folder / REFS), set()
+        for commit in [only] if only else self._list(folder / SNAPSHOTS):
+            snapshot = folder / SNAPSHOTS / commit
             if not names.is_commit(commit):
                 self._skip(snapshot, "its name is not a commit id", harmless=snapshot.is_file())
                 continue
-            etags = _etags(folder / "trees" / f"{commit}.json")
+            etags = _etags(folder / TREES / f"{commit}.json")
             found = (self._file(snapshot, *each, etags) for each in self._files(snapshot))
             self._add(snapshot, repo, commit, refs.pop(commit, []), list(filter(None, found)))
         if only:
             return
         for rev in (rev for revs in refs.values() for rev in revs):
-            self._skip(folder / "refs" / rev, "its commit has no snapshot", harmless=True)
-        for name in self._list(folder / "blobs"):
+            self._skip(folder / REFS / rev, "its commit has no snapshot", harmless=True)
+        for name in self._list(folder / BLOBS):
             if name.endswith(".incomplete"):
-                self._skip(folder / "blobs" / name, "it is an unfinished download")
+                self._skip(folder / BLOBS / name, "it is an unfinished download")
             elif name not in self._linked:
-                self._skip(folder / "blobs" / name, "no snapshot links to it", harmless=True)
+                self._skip(folder / BLOBS / name, "no snapshot links to it", harmless=True)
 
     def _refs(self, folder: Path) -> dict[str, list[str]]:
         """The names of each commit."""
@@ -167,7 +164,7 @@ def unreadable(error: OSError) -> str:
 
 
 def _hub_cache(folder: Path) -> Path | None:
-    return next((hub for hub in (folder, folder / "hub") if any(hub.glob(f"{_REPO}*"))), None)
+    return next((hub for hub in (folder, folder / "hub") if any(hub.glob(f"{PREFIX}*"))), None)
 
 
 def _fault(file: Path, path: str, status: os.stat_result) -> str | None:
