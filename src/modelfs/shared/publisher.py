@@ -4,7 +4,8 @@ The queue is bounded, and the cache itself is its overflow: a sweep finds what i
 after a restart or a reload.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -185,7 +186,9 @@ class Publisher:
         pause, area = 1, progress.area
         while self._progress.get(revision.key) is progress:
             try:
-                await self._upload(revision, area, upload, self._fresh if lease else self._backlog)
+                lane = self._fresh if lease else self._backlog
+                with nullcontext() if task == "names" else self._evicted_last(revision):
+                    await self._upload(revision, area, upload, lane)
             except copies.Moot:
                 break
             except Exception as error:
@@ -207,15 +210,19 @@ class Publisher:
     async def _upload(
         self, revision: Revision, area: Area, upload: Upload, lane: trio.CapacityLimiter
     ) -> None:
+        async with lane:
+            # The repo may have been closed, or the config changed, during the wait.
+            shelf = self._shelves.current
+            if not shelf or shelf.area(revision.restricted) is not area:
+                raise copies.Moot
+            await trio.to_thread.run_sync(upload, area, abandon_on_cancel=True)
+
+    @contextmanager
+    def _evicted_last(self, revision: Revision) -> Iterator[None]:
         uploading = self._cache.budget.uploading
         uploading[revision.key] += 1
         try:
-            async with lane:
-                # The repo may have been closed, or the config changed, during the wait.
-                shelf = self._shelves.current
-                if not shelf or shelf.area(revision.restricted) is not area:
-                    raise copies.Moot
-                await trio.to_thread.run_sync(upload, area, abandon_on_cancel=True)
+            yield
         finally:
             uploading[revision.key] -= 1
             if not uploading[revision.key]:
