@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from modelfs.control import client
-from modelfs.control.import_messages import Import, Imported, Source, SourceFile
+from modelfs.control.messages.importing import Import, Imported, Source, SourceFile
 from modelfs.errors import BadInput
 from tests.support import disks
 from tests.support.daemons import UID, hand_over, python_as

@@ -2,10 +2,13 @@
 
 import errno
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import disks
+from tests.support.daemons import ASSASSIN
 from tests.support.readers import MIB, content, fails, settled
 from tests.support.recipes import add, builds, recipe
 
@@ -95,3 +98,15 @@ def test_a_bad_file_that_cannot_be_deleted_is_not_served(mount):
         disks.remount(fs.cache, "rw")
         fs.restart()
         assert (fs.model("acme/tiny") / "config.json").read_bytes() == b"tiny"
+
+
+def test_it_goes_on_with_the_next_daemon(mount):
+    fs = mount(kept=True, start=False, command_prefix=[sys.executable, "-c", ASSASSIN])
+    fs.command_prefix += ["cache.hashing:Work.matches", "before", trigger := fs.root / "trigger"]
+    fs.start().cli("prefetch", "acme/tiny")
+    trigger.touch()
+    with ThreadPoolExecutor() as pool:
+        verifying = pool.submit(fs.json, "verify")
+        assert fs.process.wait(30) == -9
+        fs.start()
+        assert verifying.result()["files"] and not verifying.result()["bad"]

@@ -15,7 +15,7 @@ from modelfs.cli import output, progress
 from modelfs.cli.options import json_option
 from modelfs.cli.sources import Scan, unreadable
 from modelfs.control import client
-from modelfs.control.import_messages import PACKET, WANTED, Import, Imported
+from modelfs.control.messages.importing import PACKET, WANTED, Import, Imported
 from modelfs.errors import BadInput
 from modelfs.units import format_size
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from modelfs import hub_layout, names
-from modelfs.control.import_messages import Skipped, Source, SourceFile
+from modelfs.control.messages.importing import Skipped, Source, SourceFile
 from modelfs.digest import MAX_SIZE
 from modelfs.errors import BadInput, Corrupt, printable
 from modelfs.hub_layout import BLOBS, PREFIX, REFS, SNAPSHOTS, TREES

@@ -29,7 +29,7 @@ def tracked(arguments: list[str]) -> Iterator[None]:
 def _tell(arguments: list[str], seconds: float, ending: BaseException | None) -> None:
     from modelfs import targets
     from modelfs.control import client
-    from modelfs.control.usage_messages import CommandRan
+    from modelfs.control.messages.usage import CommandRan
     from modelfs.telemetry.events import COMMANDS, OTHER
 
     names = (" ".join(arguments[:2]), arguments[0])

@@ -8,7 +8,7 @@ import click
 from modelfs.cli import output
 from modelfs.cli.options import json_option
 from modelfs.control import client
-from modelfs.control.usage_messages import GetUsage, ModelUsage, UsageReport
+from modelfs.control.messages.usage import GetUsage, ModelUsage, UsageReport
 from modelfs.units import format_size
 
 _MOST_ROWS = 15

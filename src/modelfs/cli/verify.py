@@ -7,7 +7,7 @@ import click
 from modelfs.cli import output, progress
 from modelfs.cli.options import json_option
 from modelfs.control import client
-from modelfs.control.verify_messages import Verified, Verify
+from modelfs.control.messages.verify import Verified, Verify
 from modelfs.errors import Corrupt
 from modelfs.units import format_size
 

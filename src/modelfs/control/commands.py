@@ -10,7 +10,6 @@ from modelfs.control import engines, manage, messages, objects, report
 from modelfs.control.activity import activity
 from modelfs.control.diagnose import diagnose
 from modelfs.control.explain import explain
-from modelfs.control.import_messages import Import
 from modelfs.control.importing import import_
 from modelfs.control.lookup import find
 from modelfs.control.pins import Pins
@@ -18,9 +17,7 @@ from modelfs.control.prefetch import prefetch
 from modelfs.control.reload import reload
 from modelfs.control.server import Client
 from modelfs.control.telemetry import Telemetry
-from modelfs.control.usage_messages import CommandRan, GetUsage
 from modelfs.control.verify import verify
-from modelfs.control.verify_messages import Verify
 from modelfs.settings import Settings
 from modelfs.tree.root import Tree
 
@@ -103,13 +100,13 @@ class Commands:
                 return await (engines.remove if of_engine else manage.remove)(tree, request, client)
             case messages.Refresh():
                 return await manage.refresh(tree, request, client)
-            case Import():
+            case messages.Import():
                 return await import_(tree, request, client)
-            case Verify():
+            case messages.Verify():
                 return await verify(tree, request, client)
             case messages.Reload():
                 return reload(tree, self._settings, self._pins, request, client)
-            case CommandRan() | GetUsage():
+            case messages.CommandRan() | messages.GetUsage():
                 return self._telemetry.answer(request, client)
             case _:
                 assert_never(request)

@@ -9,7 +9,7 @@ import trio
 
 from modelfs import names
 from modelfs.cache import hashing
-from modelfs.control.import_messages import MAX_PLAN, PACKET, WANTED, Source
+from modelfs.control.messages.importing import MAX_PLAN, PACKET, WANTED, Source
 from modelfs.control.server import receive_with_descriptor
 from modelfs.digest import MAX_SIZE, PATTERN, Digest
 from modelfs.errors import BadInput, Corrupt, ModelfsError

@@ -10,7 +10,8 @@ from modelfs.cache import hashing
 from modelfs.cache.blob import disk_cost
 from modelfs.cache.intake import Intake, Tally
 from modelfs.control.import_channel import Channel
-from modelfs.control.import_messages import (
+from modelfs.control.lookup import require_trust
+from modelfs.control.messages.importing import (
     Import,
     Imported,
     ImportedModel,
@@ -18,7 +19,6 @@ from modelfs.control.import_messages import (
     Source,
     SourceFile,
 )
-from modelfs.control.lookup import require_trust
 from modelfs.control.server import Client
 from modelfs.digest import Digest
 from modelfs.errors import Corrupt, ModelfsError, as_error

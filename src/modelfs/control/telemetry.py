@@ -10,8 +10,8 @@ import trio
 from modelfs import logs
 from modelfs.cache.catalog import object_path
 from modelfs.control import report
+from modelfs.control.messages.usage import CommandRan, GetUsage, ModelUsage, UsageReport
 from modelfs.control.server import Client
-from modelfs.control.usage_messages import CommandRan, GetUsage, ModelUsage, UsageReport
 from modelfs.telemetry import events, facts, hooks, metrics
 from modelfs.telemetry.exporter import Exporter
 from modelfs.telemetry.recorder import Subject

@@ -12,8 +12,8 @@ from modelfs.cache.blob import Blob
 from modelfs.cache.catalog import Revision
 from modelfs.control.lookup import require_trust
 from modelfs.control.manage import process_name
+from modelfs.control.messages.verify import BadFile, Verified, Verify
 from modelfs.control.server import Client
-from modelfs.control.verify_messages import BadFile, Verified, Verify
 from modelfs.digest import Digest
 from modelfs.errors import as_error
 from modelfs.transfer.download import Need

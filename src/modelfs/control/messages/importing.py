@@ -1,4 +1,4 @@
-"""What `import` sends and gets. The protocol is in `messages`.
+"""`import`.
 
 The daemon opens none of the caller's files. The request brings the descriptor of a packet socket,
 on which the caller first sends its plan, a `list[Source]` as JSON, in pieces. The daemon then asks
@@ -9,12 +9,14 @@ import struct
 
 from msgspec import Struct
 
+from modelfs.control.messages.protocol import Tagged
+
 MAX_PLAN = 256 << 20
 PACKET = 32 << 10
 WANTED = struct.Struct("II")  # a position in the plan, and one in that source's files
 
 
-class Import(Struct, tag=True):
+class Import(Tagged):
     """Answered by `Imported`."""
 
     plan_size: int

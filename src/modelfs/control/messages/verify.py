@@ -1,9 +1,11 @@
-"""What `verify` sends and gets. The protocol is in `messages`."""
+"""`verify`."""
 
 from msgspec import Struct
 
+from modelfs.control.messages.protocol import Repeatable
 
-class Verify(Struct, tag=True):
+
+class Verify(Repeatable):
     """Answered by `Verified`."""
 
     repair: bool = False

@@ -1,13 +1,14 @@
-"""What crosses the control socket for telemetry. See `messages` for the protocol."""
+"""`usage`, and the event of each command."""
 
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from modelfs.control.messages.protocol import Repeatable, Tagged
 from modelfs.telemetry.totals import Runs, Tally
 
 
-class CommandRan(Struct, tag=True):
+class CommandRan(Tagged):
     """Its sender waits for no answer."""
 
     name: str
@@ -16,7 +17,7 @@ class CommandRan(Struct, tag=True):
     exit_code: Annotated[int, Meta(ge=0, le=255)]
 
 
-class GetUsage(Struct, tag=True):
+class GetUsage(Repeatable):
     """Answered by `UsageReport`."""
 
 
