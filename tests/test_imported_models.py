@@ -73,6 +73,16 @@ def test_closing_an_import_closes_its_engines_and_no_others(mount, hub, tmp_path
     assert is_public(theirs) and not is_public(mine)
 
 
+def test_an_engine_of_an_import_still_builds_once_the_hub_has_confirmed_it(mount, hub, snapshot):
+    fs = mount(config=QUICK + recipe("upper"))
+    fs.cli("import", snapshot("acme/tiny", hub.commit("acme/tiny", PART)))
+    hub.stop()
+    engine = add(fs, "upper")
+    hub.start()
+    fs.cli("refresh", "acme/tiny")
+    assert (engine / "engine").read_bytes() == b"CONFIG"
+
+
 def test_one_repo_in_two_letter_cases_is_imported_once(mount, snapshot, tmp_path):
     fs, commit = mount(env={"HF_HUB_OFFLINE": "1"}), "a" * 40
     for name in ("Acme/Tiny", "acme/tiny"):
