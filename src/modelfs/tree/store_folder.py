@@ -15,6 +15,7 @@ from modelfs import selection
 from modelfs.cache.entries import Entries
 from modelfs.errors import Denied
 from modelfs.origins.stores import Entry, ObjectInfo
+from modelfs.tree.store_load import Load
 
 REMEMBER_MISS = 3  # seconds
 _STORM = 2  # misses in a row, after which the last listing answers the next ones
@@ -48,7 +49,8 @@ class Folder:
     singly_until: float = -math.inf  # it is too large to list for a lookup, or may not be listed
     doubted: float = -math.inf  # what was seen before this time must be asked for again
     misses: int = 0
-    load: dict[str, float] = field(default_factory=dict)  # when each of its weights was opened
+    changed: float = -math.inf  # when a listing last gave a name another version
+    load: Load | None = None
 
     def is_fresh(self, seen: Seen, ttl: float) -> bool:
         return seen.at > max(self.doubted, time.monotonic() - ttl)
@@ -67,23 +69,20 @@ class Folder:
         )
 
     def is_loading(self, entries: Entries, gap: float) -> bool:
-        """Whether some of its weights are open, or were within `gap` seconds."""
-        while self.load:
-            key, opened = next(iter(self.load.items()))
-            entry = entries.by_key.get(key)
-            used = entry.last_used if entry else opened
-            if (entry and entry.holds) or time.time() - used < gap:
-                return True
-            del self.load[key]
-        return False
+        if self.load and self.load.is_abandoned():
+            self.expire()
+        elif self.load and not self.load.is_recent(entries, gap):
+            self.load = None
+        return self.load is not None
 
     def expire(self) -> None:
-        self.doubted = time.monotonic()
-        self.load.clear()
+        self.doubted, self.load = time.monotonic(), None
 
     def learn(self, names: dict[str, ObjectInfo | None], asked: float, *, whole: bool) -> None:
         if asked - self.listed > REMEMBER_MISS:
             self.misses = 0
+        if any(name in self.seen and self.seen[name].info != names[name] for name in names):
+            self.changed = time.monotonic()
         if whole:
             self.saved &= self.whole and names == self._infos()
             self.seen, self.listed = {}, asked

@@ -23,6 +23,7 @@ from modelfs.tree import store_versions as versions
 from modelfs.tree.place import TreePath
 from modelfs.tree.store_calls import Calls, probe
 from modelfs.tree.store_folder import REMEMBER_MISS, Folder, Seen, one_per_name
+from modelfs.tree.store_load import Load
 
 BUCKET = 3  # the length of a bucket's path
 
@@ -76,7 +77,7 @@ class StoreNames:
         return folder
 
     def is_loading(self, folder: Folder) -> bool:
-        return folder.is_loading(self._cache.entries, min(self._config.branch_hold, _LOAD_GAP))
+        return folder.is_loading(self._cache.entries, self._load_gap())
 
     def known(self, path: TreePath) -> Seen | None:
         """None if the store must be asked. Raises a recent miss."""
@@ -123,15 +124,43 @@ class StoreNames:
                 raise
         return Names({name: seen.info for name, seen in folder.seen.items()})
 
-    def opened(self, revision: Revision) -> None:
+    def opened(self, revision: Revision, pid: int) -> None:
         """An open of weights begins a load, under which their folder holds still."""
         path = revision.object_path
         folder = self.folder(path[:-1])
-        if revision.key not in folder.load and not folder.is_weights(path[-1]):
+        load = folder.load if self.is_loading(folder) else None
+        if not (load and revision.key in load.opened) and not folder.is_weights(path[-1]):
             return
-        if not folder.whole and not self.is_loading(folder):
+        if not folder.whole and not load:
             folder.seen = {n: s for n, s in folder.seen.items() if folder.is_fresh(s, self._ttl)}
-        folder.load[revision.key] = time.time()
+        folder.load = load or Load()
+        folder.load.join(revision.key, pid)
+
+    def resume_loads(self) -> None:
+        """Those that began under other settings or another daemon show in the use of weights."""
+        gap, catalog = self._load_gap(), self._cache.catalog
+        since = time.time() - gap
+        for entry in self._cache.entries.by_key.values():
+            revision = catalog.revisions.get(entry.key)
+            if not (revision and (entry.holds or entry.last_used > since)):
+                continue
+            path = revision.object_path
+            if not (path and selection.format_of(path[-1]) and self.has(revision)):
+                continue
+            folder = self.folder(path[:-1])
+            if self.last_seen(revision) and folder.is_weights(path[-1]):
+                folder.load = folder.load or Load(unknown_until=time.monotonic() + gap)
+                folder.load.opened[revision.key] = entry.last_used
+
+    def has(self, revision: Revision) -> bool:
+        return versions.is_from(revision, self.origin)
+
+    def is_superseded(self, revision: Revision, since: float) -> bool:
+        """Whether these are weights whose name has come to mean others since that time."""
+        path = revision.object_path
+        folder = self.folder(path[:-1])
+        moved = folder.changed > since and path[-1] in folder.seen and not self.last_seen(revision)
+        return moved and folder.is_weights(path[-1])
 
     def kept(self, path: TreePath) -> None:
         """Save the folders that lead to an object, so that they can be listed with no network."""
@@ -155,14 +184,29 @@ class StoreNames:
 
     def expire(self, path: TreePath) -> None:
         """Have this name, those beside it and all below it asked for again."""
-        for place, folder in self._folders.items():
-            if place == path[:-1] or place[: len(path)] == path:
+        for folder in self._around(path):
+            folder.expire()
+        self.forget_misses()
+
+    def give_up(self, path: TreePath, pid: int) -> None:
+        """As `expire`, for a caller that has found a version gone. Others' loads go on."""
+        for folder in self._around(path):
+            if folder.load and self.is_loading(folder):
+                folder.load.fail(pid)
+            else:
                 folder.expire()
         self.forget_misses()
 
     def forget_misses(self) -> None:
         self._misses.clear()
         self.calls.faults.clear()
+
+    def _around(self, path: TreePath) -> list[Folder]:
+        places = self._folders.items()
+        return [it for place, it in places if place == path[:-1] or place[: len(path)] == path]
+
+    def _load_gap(self) -> float:
+        return min(self._config.branch_hold, _LOAD_GAP)
 
     async def _find(self, path: TreePath, patient: bool) -> Seen | None:
         try:
@@ -192,12 +236,12 @@ class StoreNames:
                 raise no_such_key()
             return None
         for revision in reversed(self._index.versions(path)):
-            if versions.is_from(revision, self.origin):
+            if self.has(revision):
                 return Seen(versions.info_of(revision))
         return Seen(None) if self._has_below(path) else None
 
     def _has_below(self, path: TreePath) -> bool:
-        return any(versions.is_from(revision, self.origin) for revision in self._index.below(path))
+        return any(map(self.has, self._index.below(path)))
 
     def _may_be_folder(self, path: TreePath) -> bool:
         """For a name that the store will not explain. Many logins may see only one prefix."""
