@@ -4,7 +4,9 @@ import errno
 import sqlite3
 from contextlib import closing
 
-from tests.support.readers import MIB, content, eventually, fails, settled
+import pytest
+
+from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled
 from tests.support.recipes import add, builds, recipe
 from tests.support.stores import folder
 
@@ -110,3 +112,23 @@ def test_config_pins_and_repo_rules(mount, ais_bucket):
     assert (folder(fs, ais_bucket) / "run/data/0.tar").read_bytes() == FILES["data/0.tar"]
     fs.reload(rules + ais_bucket.config())
     eventually(lambda: not any(rows(fs, "pinned").values()))
+
+
+@pytest.mark.parametrize("event", ["reload", "restart"])
+def test_a_store_that_turns_private_closes_its_engines_and_names(mount, local_bucket, event):
+    fill(local_bucket)
+    public, private = (recipe("upper") + local_bucket.config(public=it) for it in (True, False))
+    fs = mount(config=public)
+    key = folder(fs, local_bucket) / "run/config.json"
+    built = add(fs, "upper", key) / "engine"
+    assert run(*as_user(), "cat", built).stdout == b"{A}"
+    if event == "reload":
+        fs.reload(private)
+    else:
+        fs.config = private
+        fs.restart()
+    assert [row["private"] for row in fs.json("ls") + fs.json("engine", "ls")] == [True, True]
+    eventually(lambda: b"Permission denied" in run(*as_user(), "cat", built).stderr)
+    assert built.read_bytes() == b"{A}"
+    fs.reload(public)
+    eventually(lambda: run(*as_user(), "cat", key).stdout == b"{a}")

@@ -48,9 +48,11 @@ def revision_of(
     file = file_of(origin, path, info)
     assert file.digest
     key = object_key(path, f"{file.digest.hex[:12]}.{origin}.{info.version}")
-    return catalog.revisions.get(key) or catalog.revive(
+    revision = catalog.revisions.get(key) or catalog.revive(
         key, private, info.mtime, info.size, Listing([file]).pack()
     )
+    catalog.restrict_one(revision, private)  # its store may have been private in between
+    return revision
 
 
 def is_from(revision: Revision, origin: str) -> bool:
