@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ruamel.yaml.nodes import SequenceNode
 
+from modelfs import text_files
 from modelfs.cluster import binds, document, hosts, variables
 from modelfs.cluster.document import Section
 from modelfs.errors import BadInput
-from modelfs.units import MIB
 
 _EXECUTORS = ("local", "slurm", "none")
 _OWN_KEYS = ("program", "mount", "srun_args")
@@ -85,16 +85,7 @@ class Cluster:
 
 
 def read(file: Path) -> tuple[bytes, str]:
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MIB + 1)
-        if len(content) > MIB:
-            raise BadInput(f"{file} is over 1 MiB, too large for a cluster file")
-        return content, content.decode("utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{file} is not UTF-8 text", "save it as UTF-8") from None
+    return text_files.read(file, "a cluster file")
 
 
 def parse(text: str, name: str) -> Cluster:
