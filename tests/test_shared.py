@@ -372,3 +372,17 @@ def test_dragonfly_is_told_the_digest_of_public_files_only(mount, hub):
         for passage in proxy.requests
         if passage.target.startswith(hub.cdn_url) or passage.headers[header]
     } == {(sha(WEIGHTS), None)}
+
+
+def test_a_file_that_has_rotted_in_the_cache_is_dropped_and_not_published(mount, host, bucket):
+    fs = mount(config="")
+    fs.cli("prefetch", REPO)
+    [cached] = fs.cache.rglob(KEY.rpartition("/")[2])
+    with cached.open("r+b") as file:
+        file.write(b"rot")
+    fs.reload(host(bucket, start=False).config)
+    published(fs)
+    assert KEY not in bucket
+    eventually(lambda: weights(fs) == sha(WEIGHTS))
+    eventually(lambda: KEY in bucket)
+    assert bucket.get(KEY) == WEIGHTS

@@ -23,6 +23,13 @@ class Moot(Exception):
     """What was to be uploaded has left the cache, or may no longer be published."""
 
 
+class Rotten(Exception):
+    """The cache's own file no longer matches its digest."""
+
+    def __init__(self, blob: Blob) -> None:
+        self.blob = blob
+
+
 class Copy:
     """A source. Ranges must start on a block, and a stream is read a block at a time at most."""
 
@@ -103,6 +110,8 @@ def upload(blob: Blob, area: Area) -> None:
         except Exception:
             if blob.discarded:  # a store's client may have put it in its own words
                 raise Moot from None
+            if summing.rotten:
+                raise Rotten(blob) from None
             raise
     area.write(layout.sums(digest), layout.Sums(bytes(summing.sums)))
     # A copy that was damaged only on its way here has the same version again.
@@ -121,10 +130,15 @@ def _open(blob: Blob) -> io.FileIO:
 
 
 class _Summing(io.RawIOBase):
-    """Stops when the file is evicted, so that an upload keeps no space from the limit."""
+    """Stops when the file is evicted, so that an upload keeps no space from the limit.
+
+    It withholds the end of a file that has rotted, whose sums would vouch for wrong bytes.
+    """
 
     def __init__(self, blob: Blob, file: io.FileIO) -> None:
         self.sums = bytearray()
+        self.rotten = False
+        self._whole = blob.digest.hasher()
         self._blob = blob
         self._file = file
         self._position = 0
@@ -138,8 +152,13 @@ class _Summing(io.RawIOBase):
         view = memoryview(buffer)[: min(left, SUMMED - self._position % SUMMED)]
         if not view:
             return 0
-        if self._blob.discarded or not (size := self._file.readinto(view)):
+        if self._blob.discarded:
             raise Moot
+        size = self._file.readinto(view) or 0
+        self._whole.update(view[:size])
+        if not size or (size == left and not self._blob.digest.matches(self._whole)):
+            self.rotten = True
+            raise Rotten(self._blob)
         self._hasher.update(view[:size])
         self._position += size
         if size == left or self._position % SUMMED == 0:

@@ -4,7 +4,9 @@ The queue is bounded, and the cache itself is its overflow: a sweep finds what i
 after a restart or a reload.
 """
 
+import logging
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,6 +14,7 @@ import trio
 
 from modelfs import names
 from modelfs.cache import Cache
+from modelfs.cache.blob import Blob
 from modelfs.cache.catalog import Revision
 from modelfs.cache.entries import Entry
 from modelfs.digest import Digest
@@ -22,6 +25,8 @@ from modelfs.shared.directory import Directory
 from modelfs.shared.layout import Pointer
 from modelfs.shared.lease import Lease
 from modelfs.shared.shelf import Area, Shelf, Shelves
+
+log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1024
 _LONGEST_PAUSE = 30  # seconds
@@ -188,6 +193,9 @@ class Publisher:
                 await self._upload(revision, area, upload, self._fresh if lease else self._backlog)
             except copies.Moot:
                 break
+            except copies.Rotten as found:
+                self._drop(found.blob)
+                break
             except Exception as error:
                 area.shelf.complain(as_error(error))
             else:
@@ -203,6 +211,12 @@ class Publisher:
             lease.release()
         progress.queued.discard(task)
         self._queued -= 1
+
+    def _drop(self, blob: Blob) -> None:
+        if not blob.discarded:
+            log.warning("dropped the corrupt file %s from the cache", blob.digest)
+            with suppress(OSError):  # on a read-only disk
+                self._cache.store.condemn(blob)
 
     async def _upload(
         self, revision: Revision, area: Area, upload: Upload, lane: trio.CapacityLimiter
