@@ -386,3 +386,9 @@ def test_a_file_that_has_rotted_in_the_cache_is_dropped_and_not_published(mount,
     eventually(lambda: weights(fs) == sha(WEIGHTS))
     eventually(lambda: KEY in bucket)
     assert bucket.get(KEY) == WEIGHTS
+
+
+def test_a_tiers_folder_stays_out_of_the_mount_and_the_cache(mount):
+    fs = mount(config="")
+    for path, what in ((fs.path / "models/tier", "mount"), (fs.cache / "blobs", "cache")):
+        assert f"in the {what}" in fs.reload(f'[shared]\nurl = "{path}"', check=False).stderr

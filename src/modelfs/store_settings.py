@@ -109,6 +109,12 @@ class SharedSettings:
     publish_private: bool = False
     lease: float = 20  # seconds after which a silent host's work is taken over
 
+    @property
+    def folder(self) -> Path | None:
+        """Of a tier that is in a local store."""
+        local = self.store if isinstance(self.store, LocalSettings) else None
+        return local.path / self.bucket / self.prefix if local else None
+
 
 _KINDS: dict[str, type[StoreSettings]] = {
     "s3": S3Settings,
@@ -204,9 +210,8 @@ def no_such_store(name: str) -> BadInput:
 
 def _shows(store: StoreSettings, shared: SharedSettings) -> bool:
     """Whether everybody on the host can read the tier through this store."""
-    if isinstance(store, LocalSettings) and isinstance(shared.store, LocalSettings):
-        tier = shared.store.path / shared.bucket / shared.prefix
-        return store.public and tier.is_relative_to(store.path)
+    if isinstance(store, LocalSettings) and shared.folder:
+        return store.public and shared.folder.is_relative_to(store.path)
     return store is shared.store and not store.private
 
 
