@@ -392,3 +392,13 @@ def test_a_tiers_folder_stays_out_of_the_mount_and_the_cache(mount):
     fs = mount(config="")
     for path, what in ((fs.path / "models/tier", "mount"), (fs.cache / "blobs", "cache")):
         assert f"in the {what}" in fs.reload(f'[shared]\nurl = "{path}"', check=False).stderr
+
+
+def test_no_builder_reads_the_private_half_of_a_tiers_folder(mount, public_tmp):
+    (secret := public_tmp / "tier/v1/private/files/it").parent.mkdir(parents=True)
+    secret.write_text("secret")
+    (shown := public_tmp / "shown").write_text("shown")
+    script = f'cat {shown} {secret} > "$2/engine" || true'
+    builder = recipe("it", script, reads=[str(public_tmp)])
+    fs = mount(config=f'[shared]\nurl = "{public_tmp}/tier"\n{builder}')
+    assert (add(fs, "it") / "engine").read_text() == "shown"

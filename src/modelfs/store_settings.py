@@ -195,8 +195,8 @@ def secrets_of(
     found = [path for store in stores.values() for path in store.secrets]
     if file and any(isinstance(store, _Remote) and store.private for store in stores.values()):
         found.append(file)
-    if shared and shared.publish_private and isinstance(shared.store, LocalSettings):
-        found.append(shared.store.path / shared.bucket / shared.prefix)
+    if shared and shared.folder:  # other hosts may publish what is private
+        found.append(shared.folder)
     return found
 
 
