@@ -290,7 +290,7 @@ def test_merges_that_loop_or_multiply_are_read_at_once():
         description.parse("executor: *nothing", "")
 
 
-def test_other_commands_start_without_the_cluster_package():
-    script = "import sys, modelfs.cli; print(*sys.modules)"
+def test_help_needs_no_cluster_package():
+    script = "import sys, modelfs.cli.cluster; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "modelfs.cli.cluster" in loaded and not {"modelfs.cluster", "ruamel.yaml"} & set(loaded)

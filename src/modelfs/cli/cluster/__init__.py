@@ -1,4 +1,4 @@
-"""`modelfs cluster`. Its package is imported late, so that the other commands start without it."""
+"""`modelfs cluster`. Its package is imported late, so that help and completion do without it."""
 
 import click
 
