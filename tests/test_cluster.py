@@ -151,46 +151,49 @@ def test_the_local_executor_uses_the_named_program_and_mount(lab, mount):
     assert [node["result"]["pid"] for node in found] == [other.pid]
 
 
-# Stands in for a daemon with a shared tier: it logs each fetch, and after one its status shows
-# an upload for the next `lag` looks. Everything else is the real command's.
-TIER = """
-import json, os, subprocess, sys
-log, name, publish, lag, *real = sys.argv[1:]
-def record(event):
-    with open(log, "a") as file:
-        print(name, event, file=file)
-if "status" not in real:
-    record("fetches")
-    os.execvp(real[0], real)
-status = json.loads(subprocess.check_output(real))
-events, uploading = open(log).read().splitlines(), 0
-if f"{name} fetches" in events:
-    uploading = int(events.count(f"{name} uploads") < int(lag))
-    record("uploads" if uploading else "has published")
-status["shared"] = {"url": "s3://tier/a", "publish": publish == "True", "uploading": uploading}
-print(json.dumps(status))
-"""
-
-
-def test_with_a_shared_tier_one_publisher_goes_first(lab, mount, hub, tmp_path):
+@pytest.fixture
+def fleet(lab, mount, hub, ais_bucket):
+    """Hosts of one tier: one that only reads, a publisher with no Hub, and a publisher."""
     hub.commit(REPO, FILES)
-    log, fleet = tmp_path / "log", [mount(), mount(env={"HF_HUB_OFFLINE": "1"}), mount()]
+    tier = f'{ais_bucket.config()}[shared]\nurl = "{ais_bucket.url}/tier"\n'
+    publishing = f"{tier}publish = true"
+    made = [mount(config=tier), mount(config=publishing, env={"HF_HUB_OFFLINE": "1"})]
+    made.append(mount(config=publishing))
+    for node, fs in zip(lab.nodes, made, strict=True):
+        write_program(node.bin / "modelfs", f'exec {real_modelfs(fs)} "$@"')
+    return made
 
-    def events(*options, lag):
-        log.write_text("")
-        for node, name, fs in zip(
-            lab.nodes, ("reader", "offline", "publisher"), fleet, strict=True
-        ):
-            words = [sys.executable, "-c", TIER, str(log), name, str(name != "reader"), str(lag)]
-            write_program(node.bin / "modelfs", f'{shlex.join(words)} {real_modelfs(fs)} "$@"')
-        done = lab.run("prefetch", REPO, "--json", *options, code=6)
-        assert [node["ok"] for node in json.loads(done.stdout)["nodes"]] == [True, False, True]
-        return log.read_text().splitlines(), done.stderr.decode()
 
-    start = ["offline fetches", "publisher fetches", "publisher uploads"]
-    assert events(lag=1)[0] == [*start, "publisher has published", "reader fetches"]
-    seen, said = events("--publish-timeout", "1ms", lag=99)
-    assert seen == [*start, "reader fetches"] and "still has 1 to upload" in said
+def test_with_a_shared_tier_one_publisher_goes_first(lab, fleet, hub):
+    done = lab.run("prefetch", REPO, "--json")
+    assert [line.split()[0] for line in done.stderr.decode().splitlines()] == lab.hosts[1:]
+    assert [node["ok"] for node in json.loads(done.stdout)["nodes"]] == [True] * 3
+    assert hub.sent("model.safetensors") == len(WEIGHTS)
+    for fs in fleet:
+        assert [row["cached"] for row in fs.json("ls")] == [len(WEIGHTS) + 2]
+
+
+def test_the_others_do_not_wait_for_a_tier_that_is_down(lab, fleet, hub, ais_bucket):
+    ais_bucket.server.gateway.stop()
+    said = lab.run("prefetch", REPO, "--hosts", ",".join(lab.hosts[::2])).stderr.decode()
+    assert f"the others go ahead, though {lab.hosts[2]} has trouble with the tier" in said
+    assert hub.sent("model.safetensors") == 2 * len(WEIGHTS)
+
+
+def test_the_wait_for_uploads_has_a_bound(lab, fleet):
+    """The publisher's status is made to show an upload that never ends."""
+    slow = 'import json, sys; it = json.load(sys.stdin); it.get("shared", {})["uploading"] = 1'
+    doctor = shlex.join([sys.executable, "-c", f"{slow}; print(json.dumps(it))"])
+    write_program(lab.nodes[2].bin / "modelfs", f'{real_modelfs(fleet[2])} "$@" | {doctor}')
+    options = "--hosts", ",".join(lab.hosts[::2]), "--publish-timeout", "1ms"
+    assert b"still has 1 to upload" in lab.run("prefetch", REPO, *options).stderr
+
+
+def test_objects_are_fetched_on_all_nodes_at_once(lab, fleet, ais_bucket):
+    ais_bucket.put(f"run/{AWKWARD}", WEIGHTS)
+    done = lab.run("pin", f"{ais_bucket.url}/run/{AWKWARD}")
+    assert not done.stderr and done.stdout.count(b"pinned") == 3
+    assert [[row["cached"] for row in fs.json("ls")] for fs in fleet] == [[len(WEIGHTS)]] * 3
 
 
 def test_a_host_with_an_unknown_or_changed_key_runs_nothing(lab):

@@ -29,6 +29,7 @@ class Tier(msgspec.Struct):
     url: str
     publish: bool
     uploading: int
+    error: str | None = None
 
 
 class Status(msgspec.Struct):
@@ -80,13 +81,18 @@ class Fleet:
             states = self.status(names, min(seconds, _STATUS_SECONDS))
             done = {name: got for name, got in states.items() if isinstance(got, ModelfsError)}
             for publishers in _publishers(succeeded(states)):
+                failed: Results[Answer[messages.Fetched]] = {}
                 for first in publishers[:_FIRST_TRIES]:
                     note(f"{first} fetches first, for the shared tier")
-                    done |= on([first])
-                    if not isinstance(done[first], ModelfsError):
-                        if trouble := self._await_uploads(first, publish_seconds):
-                            note(f"the others go ahead, though {first} {trouble}")
-                        break
+                    if not succeeded(result := on([first])):
+                        failed |= result
+                        continue
+                    done |= result  # those that failed may lack only the origin, and go again
+                    if trouble := self._await_uploads(first, publish_seconds):
+                        note(f"the others go ahead, though {first} {trouble}")
+                    break
+                else:
+                    done |= failed
         done |= on([name for name in names if name not in done])
         return {name: done[name] for name in names}
 
@@ -98,6 +104,8 @@ class Fleet:
                 return f"did not say what it has published: {state.cause}"
             if not (tier := state.value.shared) or not tier.uploading:
                 return None
+            if tier.error:
+                return f"has trouble with the tier: {errors.printable(tier.error)}"
             if (left := deadline - time.monotonic()) <= 0:
                 return f"still has {tier.uploading} to upload"
             time.sleep(min(pause, left))

@@ -11,6 +11,7 @@ from modelfs.cli import output
 from modelfs.cli.cluster.options import duration_option, on_nodes
 from modelfs.cli.cluster.results import report
 from modelfs.errors import BadInput, ModelfsError
+from modelfs.names import STORES
 from modelfs.units import format_size
 
 if TYPE_CHECKING:
@@ -44,12 +45,11 @@ def _fetch_command(name: str, summary: str) -> click.Command:
 
         if (target := target.strip()).startswith((".", "~")):
             raise BadInput(f"{target} is relative to this machine", "give the path on the nodes")
-        if not target.startswith("/"):
-            targets.parse(target)
+        of_store = not target.startswith("/") and targets.parse(target).path[0] == STORES
         words = [*(f"--include={p}" for p in include), *(f"--exclude={p}" for p in exclude)]
         words += ["--force"] * force + ["--dry-run"] * dry_run + ["--", target]
         results = Fleet(route.cluster, route.nodes()).fetch(
-            name, words, timeout, None if dry_run else publish_timeout, output.note
+            name, words, timeout, None if dry_run or of_store else publish_timeout, output.note
         )
         commits = {answer.value.commit for answer in succeeded(results).values()}
         if len(commits) > 1:
