@@ -1,11 +1,14 @@
 """The commands, and engines, with objects as their targets."""
 
 import errno
+import os
 import sqlite3
 from contextlib import closing
 
 import pytest
 
+import modelfs
+from tests.support.daemons import python_as
 from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled
 from tests.support.recipes import add, builds, recipe
 from tests.support.stores import folder
@@ -132,3 +135,48 @@ def test_a_store_that_turns_private_closes_its_engines_and_names(mount, local_bu
     assert built.read_bytes() == b"{A}"
     fs.reload(public)
     eventually(lambda: run(*as_user(), "cat", key).stdout == b"{a}")
+
+
+def test_verify_repairs_objects_and_says_what_it_cannot_check(mount, bucket):
+    fill(bucket)
+    fs = mount(config=bucket.config())
+    fs.cli("prefetch", folder(fs, bucket) / "run")
+    hashed = bucket.kind == "ais"
+    assert fs.json("verify")["size_only"] == (0 if hashed else 3)
+    assert ("only the size" in fs.cli("verify").stdout) != hashed
+    [cached] = fs.cache.glob("blobs/**/*-3")
+    cached.write_bytes(b"{x}" if hashed else b"{")
+    [bad] = fs.json("verify", "--repair")["bad"]
+    key = folder(fs, bucket) / "run/config.json"
+    assert bad["repaired"] and bad["paths"] == [str(key.relative_to(fs.path))]
+    assert key.read_bytes() == b"{a}"
+
+
+def test_top_and_usage_name_objects_to_those_who_may_read_them(mount, ais_bucket, public_tmp):
+    ais_bucket.put("a@b/100%.bin", b"data")
+    fs = mount(config=ais_bucket.config())
+    key = folder(fs, ais_bucket) / "a@b/100%.bin"
+    outsider = [*python_as("user", public_tmp), "-m", "modelfs"]
+    with key.open("rb"):
+        [holder] = fs.json("top")["holders"]
+        assert holder["name"] == f"{key.relative_to(fs.path)}@{fs.json('ls')[0]['commit']}"
+        assert "a@b/100%.bin" in fs.cli("top").stdout
+        eventually(lambda: ais_bucket.name in fs.cli("usage").stdout)
+        for command in ("top", "usage", "ls", "status"):
+            seen = run("env", f"MODELFS_MOUNT={fs.path}", *outsider, command, "--json")
+            assert seen.returncode == 0 and ais_bucket.name.encode() not in seen.stdout
+
+
+def test_the_python_api_takes_objects(mount, s3_bucket, monkeypatch):
+    prefix = fill(s3_bucket)
+    fs = mount(config=recipe("upper", include=["config.json"]) + s3_bucket.config())
+    monkeypatch.setenv("MODELFS_MOUNT", str(fs.path))
+    top, steps = folder(fs, s3_bucket) / "run", []
+    assert modelfs.path(prefix) == modelfs.path(top, named=True) == top
+    assert (
+        modelfs.prefetch(prefix, exclude="data/1.tar", progress=lambda *it: steps.append(it)) == top
+    )
+    assert steps[-1] == (5 * MIB + 3,) * 2
+    assert modelfs.pin(f"{prefix}/config.json").read_bytes() == b"{a}"
+    assert rows(fs, "pinned") == {"run/config.json": True, "run/data/0.tar": False}
+    assert "engine" in os.listdir(modelfs.engine("upper", prefix, build=True))

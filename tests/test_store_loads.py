@@ -23,6 +23,17 @@ for line in sys.stdin:
             print(errno.errorcode[error.errno], flush=True)
 """
 
+TRANSFORMERS = """
+import sys, torch
+from transformers import AutoModel, BertConfig, BertModel
+sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+saved = BertModel(BertConfig(vocab_size=500, **sizes))
+saved.save_pretrained(sys.argv[1], max_shard_size="50KB")
+print("saved", flush=True)
+loaded = AutoModel.from_pretrained(input()).state_dict()
+print(all(torch.equal(tensor, loaded[name]) for name, tensor in saved.state_dict().items()))
+"""
+
 
 class Run:
     """A checkpoint that was saved at step 1, and is cached but for its third shard."""
@@ -90,3 +101,15 @@ def test_a_name_that_the_kernel_remembers_begins_no_mixed_load(mount, ais_bucket
     time.sleep(0.2)
     (run.top / SECOND).stat()
     assert [(run.top / name).read_text()[0] for name in NAMES] == ["2", "2", "2"]
+
+
+@pytest.mark.deadline(300)
+def test_transformers_loads_a_sharded_checkpoint(mount, s3_bucket, tmp_path):
+    fs = mount(config=s3_bucket.config())
+    with python(TRANSFORMERS, tmp_path) as child:
+        assert child.stdout.readline() == "saved\n"
+        assert len(list(tmp_path.glob("*.safetensors"))) > 2
+        for file in tmp_path.iterdir():
+            s3_bucket.put(f"run/{file.name}", file.read_bytes())
+        path = fs.cli("path", f"{s3_bucket.url}/run").stdout
+        assert child.communicate(path)[0] == "True\n"
