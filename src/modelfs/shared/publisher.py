@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED = 1024
 _LONGEST_PAUSE = 30  # seconds
+_OBJECTS = f"/{names.STORES}/"
 
 Upload = Callable[[Area], None]
 
@@ -82,6 +83,8 @@ class Publisher:
         if not shelf or not shelf.settings.publish:
             return
         for entry in reversed(entries.values()):
+            if entry.key.startswith(_OBJECTS):  # never published, and there may be millions
+                continue
             revision = self._cache.catalog.revisions.get(entry.key)
             if revision and (progress := self._progress_of(shelf, revision)):
                 refs = {ref: ref.checked for ref in revision.refs}
