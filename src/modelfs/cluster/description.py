@@ -3,8 +3,6 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from modelfs import text_files
 from modelfs.cluster import binds, document, hosts, variables
 from modelfs.cluster.document import Section
 from modelfs.errors import BadInput
+from modelfs.recipes.values import at
 
 _EXECUTORS = ("local", "slurm", "none")
 _OWN_KEYS = ("program", "mount", "srun_args")
@@ -36,12 +35,12 @@ class Cluster:
     settings: Section = field(default_factory=lambda: Section(None, ""))
 
     def mounts(self) -> list[binds.Bind]:
-        with blaming(self.name):
+        with at(self.name):
             return binds.distinct(map(binds.parse, self.settings.texts("mounts")))
 
     def tunnel(self) -> Tunnel | None:
         """The way to Slurm's login node. None where this is one."""
-        with blaming(self.name):
+        with at(self.name):
             section = self.settings.section("ssh_tunnel")
             if not section.names():
                 if self.settings.text("job_dir"):
@@ -63,20 +62,20 @@ class Cluster:
             return Tunnel(hosts.parse(address), identity)
 
     def job_dir(self) -> str:
-        with blaming(self.name):
+        with at(self.name):
             tunnelled = self.slurm and self.settings.section("ssh_tunnel").text("job_dir")
             return variables.expand(tunnelled or self.settings.text("job_dir"))
 
     def slurm_setting(self, key: str) -> str:
-        with blaming(self.name):
+        with at(self.name):
             return variables.expand(self.settings.text(key))
 
     def own_setting(self, key: str) -> str:
-        with blaming(self.name):
+        with at(self.name):
             return variables.expand(self.settings.section("modelfs").text(key))
 
     def srun_args(self) -> list[str]:
-        with blaming(self.name):
+        with at(self.name):
             entries = self.settings.section("modelfs").texts("srun_args")
             try:
                 return [variables.expand(word) for line in entries for word in shlex.split(line)]
@@ -89,7 +88,7 @@ def read(file: Path) -> tuple[bytes, str]:
 
 
 def parse(text: str, name: str) -> Cluster:
-    with blaming(name):
+    with at(name):
         lines = text.splitlines()
         if _YAML_LINE.search("\n".join(lines)):
             root = document.compose(text)
@@ -113,11 +112,3 @@ def _from_settings(settings: Section, name: str) -> Cluster:
     if unknown := settings.section("modelfs").names().difference(_OWN_KEYS):
         raise BadInput(f"modelfs has no setting {min(unknown)}", f"it has {', '.join(_OWN_KEYS)}")
     return Cluster(name, listed, executor.lower() == "slurm", settings)
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        raise BadInput(f"{name}: {error.cause}", error.remedy) from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from modelfs.cluster import binds, description, document, files, shell
 from modelfs.cluster.nodes import Direct
 from modelfs.errors import BadInput, ModelfsError
+from modelfs.recipes.values import at
 
 _WRITE_SECONDS = 60
 
@@ -24,7 +25,7 @@ def add_mounts(file: Path, entries: Sequence[str]) -> list[str]:
         known = cluster.mounts()
         new = [given[bind] for bind in binds.distinct([*known, *given]) if bind not in known]
         if new:
-            with description.blaming(cluster.name):
+            with at(cluster.name):
                 changed = document.append(text, "mounts", new)
             byte_order_mark = content.removesuffix(text.encode())
             _replace(file, byte_order_mark + changed.encode())
