@@ -5,8 +5,8 @@ after a restart or a reload.
 """
 
 import logging
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -193,7 +193,9 @@ class Publisher:
         pause, area = 1, progress.area
         while self._progress.get(revision.key) is progress:
             try:
-                await self._upload(revision, area, upload, self._fresh if lease else self._backlog)
+                lane = self._fresh if lease else self._backlog
+                with nullcontext() if task == "names" else self._evicted_last(revision):
+                    await self._upload(revision, area, upload, lane)
             except copies.Moot:
                 break
             except copies.Rotten as found:
@@ -224,15 +226,19 @@ class Publisher:
     async def _upload(
         self, revision: Revision, area: Area, upload: Upload, lane: trio.CapacityLimiter
     ) -> None:
+        async with lane:
+            # The repo may have been closed, or the config changed, during the wait.
+            shelf = self._shelves.current
+            if not shelf or shelf.area(revision.restricted) is not area:
+                raise copies.Moot
+            await trio.to_thread.run_sync(upload, area, abandon_on_cancel=True)
+
+    @contextmanager
+    def _evicted_last(self, revision: Revision) -> Iterator[None]:
         uploading = self._cache.budget.uploading
         uploading[revision.key] += 1
         try:
-            async with lane:
-                # The repo may have been closed, or the config changed, during the wait.
-                shelf = self._shelves.current
-                if not shelf or shelf.area(revision.restricted) is not area:
-                    raise copies.Moot
-                await trio.to_thread.run_sync(upload, area, abandon_on_cancel=True)
+            yield
         finally:
             uploading[revision.key] -= 1
             if not uploading[revision.key]:
