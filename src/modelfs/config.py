@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelfs import repo_lists
+from modelfs import repo_lists, text_files
 from modelfs.errors import BadInput
 from modelfs.recipes import Recipe, from_tables
 from modelfs.recipes.values import at, hint, switch, whole_number, within
 from modelfs.store_settings import SharedSettings, StoreSettings, shared_from, stores_from
 from modelfs.telemetry.settings import Address, parse_address
-from modelfs.units import MIB, parse_duration, parse_size
+from modelfs.units import parse_duration, parse_size
 
 SYSTEM_FILE = Path("/etc/modelfs/config.toml")
 
@@ -137,18 +137,8 @@ def _parse(key: str, raw: object) -> object:
 
 
 def read(file: Path | None) -> str:
-    if not file:
-        return ""
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MIB + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{file} is not UTF-8 text", "save it as UTF-8") from None
-    if len(text) > MIB:
-        raise BadInput(f"{file} is over 1 MiB, too large for a config file")
-    return text
+    text = text_files.read(file, "a config file")[1] if file else ""
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _tables(file: Path, text: str) -> dict[str, Any]:

@@ -36,5 +36,8 @@ def _lines(found: Verified) -> Iterator[str]:
         yield from (f"  {who} has the bad copy open; restart it" for who in bad.holders)
     if found.index_files_mended:
         yield f"wrote {output.count(found.index_files_mended, 'damaged file')} of the index anew"
+    if found.size_only:
+        objects = output.count(found.size_only, "object")
+        yield f"only the size was checked of {objects} whose store gives no hash"
     checked = f"checked {output.count(found.files, 'file')} ({format_size(found.size)})"
     yield f"{checked}: {len(found.bad) or 'none'} bad"

@@ -59,6 +59,8 @@ def _name(tree: Tree, client: Client, entry: Entry) -> str:
     revision = tree.cache.catalog.revisions.get(entry.key)
     if revision and (engine := tree.engines.registry.engines.get(revision.engine or "")):
         return _engine_name(engine)
+    if revision and revision.object_path:
+        return f"{'/'.join(revision.object_path)}@{revision.commit.partition('.')[0]}"
     return entry.key.lstrip("/")
 
 

@@ -18,6 +18,7 @@ from modelfs.origins.protocol import Changed
 from modelfs.transfer.download import Need
 from modelfs.transfer.reader import fetch_all
 from modelfs.tree.branches import outlast_leases
+from modelfs.tree.objects import overwritten
 from modelfs.tree.place import TreePath
 from modelfs.tree.root import Tree
 from modelfs.tree.store_names import BUCKET, StoreNames
@@ -39,8 +40,13 @@ async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> me
     store = open_store(tree, client, request.path)
     with suppress(Changed):
         return await _prefetch(tree, store, request, client)
-    store.expire(request.path)
-    return await _prefetch(tree, store, request, client)
+    store.give_up(request.path, client.pid)
+    try:
+        return await _prefetch(tree, store, request, client)
+    except Changed:
+        if any(store.is_loading(store.folder(it)) for it in (request.path, request.path[:-1])):
+            raise overwritten() from None
+        raise
 
 
 async def _prefetch(

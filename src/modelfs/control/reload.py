@@ -10,6 +10,7 @@ from modelfs.errors import BadInput, Denied
 from modelfs.origins.hub_gate import clean_token
 from modelfs.settings import Settings
 from modelfs.tree.root import Tree
+from modelfs.tree.store_privacy import close_private_stores
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def reload(
     except (BadInput, Denied) as error:
         log.error("not reloaded: %s", error)
         raise BadInput(f"{error.cause} (the earlier settings stay)", error.remedy) from None
+    close_private_stores(settings.config, tree.cache.catalog, tree.engines.registry)
     if token is not None and tree.hub.gate.replace_credential(token):
         applied.append("token")
     tree.cache.budget.resize(settings.config.limit, settings.config.min_free)

@@ -64,7 +64,8 @@ async def verify(tree: Tree, request: Verify, client: Client) -> Verified:
                 nursery.start_soon(_repair, tree, bad, uses, client, turns)
     with suppress(OSError):  # on a read-only disk
         await cache.store.sync_names()
-    return Verified(len(blobs), total, [bad for bad, _ in found], await cache.index.audit())
+    mended, unhashed = await cache.index.audit(), sum(not it.digest.checks_content for it in blobs)
+    return Verified(len(blobs), total, [bad for bad, _ in found], mended, unhashed)
 
 
 async def _fault(blob: Blob, work: hashing.Work) -> str | None:

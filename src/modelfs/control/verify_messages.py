@@ -23,3 +23,4 @@ class Verified(Struct):
     size: int
     bad: list[BadFile]
     index_files_mended: int
+    size_only: int = 0  # of the files: objects whose store gives no hash

@@ -1,6 +1,7 @@
 """Opens the files of a revision."""
 
 import os
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -89,10 +90,12 @@ class Files:
             return None
         if revision.engine and revision.key not in self._cache.entries.by_key:
             return None
+        if self._objects.is_superseded(revision, time.monotonic()):
+            return None
         [reader] = self.hold(revision, [file], pid)
         if not blob.discarded:
             hooks.opened(file.entry, file.digest, pid, blob)
-            self._objects.opened(revision)
+            self._objects.opened(revision, pid)
             return reader
         reader.close()
         return None
@@ -102,7 +105,7 @@ class Files:
         if not (file := self._remote(revision, self._cache.catalog.listing(revision).items[item])):
             return None
         self._keep(revision)
-        self._objects.opened(revision)
+        self._objects.opened(revision, pid)
         return Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
 
     def resume(self) -> None:
@@ -123,7 +126,7 @@ class Files:
             self._anticipate_shards(revision, file)
             with hooks.waiting("open"):
                 await reader.open()
-            self._objects.opened(revision)
+            self._objects.opened(revision, pid)
         except BaseException:
             reader.close()
             raise

@@ -18,8 +18,15 @@ from modelfs.origins.stores import ObjectInfo
 from modelfs.store_settings import no_such_store
 from modelfs.transfer.download import RemoteFile
 from modelfs.tree import store_versions as versions
-from modelfs.tree.place import TreePath
+from modelfs.tree.place import LEASE, TreePath
 from modelfs.tree.store_names import BUCKET, StoreNames
+
+
+def overwritten() -> Changed:
+    return Changed(
+        "the checkpoint was overwritten while it was being loaded",
+        "load it again once its other loads have ended, or after modelfs refresh",
+    )
 
 
 class Objects:
@@ -47,13 +54,21 @@ class Objects:
         return RemoteFile(revision.key, revision.path(file.path), file.digest, source)
 
     def kept(self, revision: Revision) -> None:
-        """This and `opened` take any revision."""
+        """This and the next two take any revision."""
         if store := self._store_of(revision):
             store.kept(revision.object_path)
 
-    def opened(self, revision: Revision) -> None:
+    def opened(self, revision: Revision, pid: int) -> None:
         if store := self._store_of(revision):
-            store.opened(revision)
+            store.opened(revision, pid)
+
+    def is_superseded(self, revision: Revision, asked: float) -> bool:
+        """Whether an open of that time came by a name that the kernel remembered too long.
+
+        It would begin a load with a shard of the last checkpoint.
+        """
+        store = self._store_of(revision)
+        return store is not None and store.is_superseded(revision, asked - 2 * LEASE)
 
     def is_loading(self, revision: Revision) -> bool:
         store = self._store_of(revision)
@@ -65,11 +80,14 @@ class Objects:
         if store and (last := store.last_seen(revision)) and last[1].gone:
             raise Changed
 
-    async def renew(self, path: TreePath) -> None:
-        """Learn what has taken the place of a version that is gone."""
+    async def renew(self, path: TreePath, pid: int) -> bool:
+        """Learn what has taken the place of a version that is gone, unless others load it."""
         if store := self._current(path[1]):
-            store.expire(path)
+            store.give_up(path, pid)
+            if store.is_loading(store.folder(path[:-1])):
+                return False
             await store.ask(path)
+        return True
 
     def siblings(self, revision: Revision) -> list[str]:
         """Each is an entry of its own, so no more than fit without evicting one another."""
@@ -153,19 +171,16 @@ class Objects:
         if not store or store.settings != settings:
             store = StoreNames(settings, self._cache, self._config, self._nursery)
             self._stores[name] = store
+            store.resume_loads()
         return store
 
     def _store_of(self, revision: Revision) -> StoreNames | None:
         store = self._current(path[1]) if (path := revision.object_path) else None
-        return store if store and versions.is_from(revision, store.origin) else None
+        return store if store and store.has(revision) else None
 
     def _note_gone(self, revision: Revision) -> None:
         """Called from a worker's thread. A load goes on as it began, until it needs this file."""
         store = self._stores.get(revision.object_path[1])
-        if (
-            store
-            and versions.is_from(revision, store.origin)
-            and (last := store.last_seen(revision))
-        ):
+        if store and store.has(revision) and (last := store.last_seen(revision)):
             folder, seen = last
             seen.gone, folder.doubted = True, time.monotonic()

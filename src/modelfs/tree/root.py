@@ -1,5 +1,6 @@
 """The whole tree, as the filesystem and the commands see it."""
 
+import time
 from dataclasses import dataclass
 
 import trio
@@ -24,10 +25,11 @@ from modelfs.tree.files import Files
 from modelfs.tree.hub import HubView
 from modelfs.tree.imports import Imports
 from modelfs.tree.models import Models
-from modelfs.tree.objects import Objects
+from modelfs.tree.objects import Objects, overwritten
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
 from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
+from modelfs.tree.store_privacy import close_private_stores
 from modelfs.tree.stores import Stores
 
 
@@ -63,6 +65,7 @@ class Tree:
         config = scheduler.config
         self.imports = Imports(hub, resolver, self.files, cache, config, nursery)
         self.engines = Engines(cache, config, self.files, toolbox, tier, nursery)
+        close_private_stores(config, cache.catalog, self.engines.registry)
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
@@ -151,18 +154,23 @@ class Tree:
 
     async def _open_object(self, revision: Revision, item: int, pid: int) -> Reader | None:
         """A load fails, rather than go on with a shard of another checkpoint."""
-        loading = self.objects.is_loading(revision)
+        asked, loading = time.monotonic(), self.objects.is_loading(revision)
         if reader := self.files.open_cached(revision, item, pid):
             return reader
+        if self.objects.is_superseded(revision, asked):
+            return None
         try:
             self.objects.require_current(revision)
-            return await self.files.open(revision, revision.object_path[-1], pid)
+            reader = await self.files.open(revision, revision.object_path[-1], pid)
         except Changed:
-            await self.objects.renew(revision.object_path)
-            if not loading:
+            if await self.objects.renew(revision.object_path, pid) and not loading:
                 return None
-        await outlast_leases()
-        raise Changed("the checkpoint was overwritten while it was being loaded", "load it again")
+            await outlast_leases()
+            raise overwritten() from None
+        if self.objects.is_superseded(revision, asked):
+            reader.close()
+            return None
+        return reader
 
     def _view(self, path: TreePath) -> View:
         if view := self._views.get(path[0]):
