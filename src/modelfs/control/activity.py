@@ -65,6 +65,8 @@ def _name(tree: Tree, client: Client, entry: Entry) -> str:
         return _engine_name(engine)
     if revision and revision.is_model:
         return f"{revision.repo}@{revision.commit}"
+    if revision and revision.object_path:
+        return f"{'/'.join(revision.object_path)}@{revision.commit.partition('.')[0]}"
     return entry.key.lstrip("/")
 
 
