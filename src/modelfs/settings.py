@@ -2,11 +2,10 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from modelfs import config, local_stores, targets
+from modelfs import config, local_stores
 from modelfs.config import Config
 from modelfs.errors import BadInput
 from modelfs.journal import Journal, Notes
@@ -68,8 +67,7 @@ class Settings:
 
 def _apart(cache_dir: Path, point: Path) -> Path:
     """Its real path. The daemon would wait for itself if it so much as looked into its mount."""
-    mounted = targets.in_mount(str(cache_dir))
-    if mounted or (real := Path(os.path.realpath(cache_dir))).is_relative_to(point):
+    if (real := local_stores.real_path(cache_dir, point)).is_relative_to(point):
         raise BadInput(f"the cache folder {cache_dir} is inside the mount", "choose one outside it")
     if point.is_relative_to(real):
         raise BadInput(f"the mount point {point} is inside the cache", "choose one outside it")
