@@ -153,7 +153,11 @@ def serves_what_is_cached(fs, hub):
         assert os.listdir(fs.model(f"acme/new{number}")) == ["config.json"]
     assert weights(fs).read_bytes() == WEIGHTS
     assert (fs.engine / "engine").read_bytes() == b"TINY"
-    assert len(fs.log().splitlines()) - before <= 2
+    for target in ("acme/tiny", fs.engine):
+        assert "already cached" in fs.cli("prefetch", target).stdout
+    assert add(fs, "upper") == fs.engine
+    said = [line for line in fs.log().splitlines()[before:] if not line.startswith("{")]
+    assert len(said) <= 3  # two of the index, and one of the usage log
 
 
 @pytest.mark.parametrize("when", ["running", "stopped", "killed"])

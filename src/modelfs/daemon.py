@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from modelfs import logs, mounts, notify
+from modelfs import logs, notify
 from modelfs.cache import Cache, open_cache
 from modelfs.config import SYSTEM_FILE
 from modelfs.control.commands import Commands
@@ -52,7 +52,6 @@ def run(mountpoint: Path, settings: Settings) -> None:
         journal = connection.journal if connection else Journal()
         point = connection.point if connection else Path(os.path.realpath(mountpoint))
         config = settings.load(journal, point)
-        _check_apart(point, config.cache_dir)
         hub = Hub(config)
         if not connection:
             device.prepare(point)
@@ -67,15 +66,6 @@ def run(mountpoint: Path, settings: Settings) -> None:
         if connection and (isinstance(error, BadInput) or not notify.is_supervised()):
             connection.end()  # no daemon will follow
         raise error from error.__cause__
-
-
-def _check_apart(point: Path, cache_dir: Path) -> None:
-    """The daemon would wait for itself if it read its own mount."""
-    holder = mounts.mount_holding(cache_dir)
-    if cache_dir.is_relative_to(point) or (holder and holder.fs_type == mounts.FS_TYPE):
-        raise BadInput(f"the cache folder {cache_dir} is inside the mount", "choose one outside it")
-    if point.is_relative_to(cache_dir):
-        raise BadInput(f"the mount point {point} is inside the cache", "choose one outside it")
 
 
 async def _main(connection: Connection, settings: Settings, cache: Cache, hub: Hub) -> None:

@@ -8,16 +8,16 @@ LOCKS = ".locks"
 FOLDERS = ("blobs", "refs", "snapshots", "trees", ".no_exist")  # of a repo
 BLOBS, REFS, SNAPSHOTS, TREES, NO_EXIST = FOLDERS
 
-_PREFIX = "models--"
+PREFIX = "models--"
 
 
 def folder_of(repo: str) -> str:
-    return _PREFIX + repo.replace("/", "--")
+    return PREFIX + repo.replace("/", "--")
 
 
 def repo_of(folder: str) -> str | None:
-    repo = folder.removeprefix(_PREFIX).replace("--", "/")
-    return repo if folder.startswith(_PREFIX) and names.is_repo_id(repo) else None
+    repo = folder.removeprefix(PREFIX).replace("--", "/")
+    return repo if folder.startswith(PREFIX) and names.is_repo_id(repo) else None
 
 
 def commit_of(parts: Sequence[str]) -> str | None:

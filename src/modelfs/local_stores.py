@@ -17,17 +17,17 @@ def check_apart(config: Config, point: Path) -> None:
         for name, settings in config.stores.items():
             if not isinstance(settings, LocalSettings):
                 continue
-            folder = _real(settings.path, point)
+            folder = real_path(settings.path, point)
             if folder.is_relative_to(other) or other.is_relative_to(folder):
                 raise BadInput(
                     f"the folder {settings.path} of the store {name} is in or above the {what}",
                     _REMEDY,
                 )
         tier = config.shared.folder if config.shared else None
-        if tier and _real(tier, point).is_relative_to(other):
+        if tier and real_path(tier, point).is_relative_to(other):
             raise BadInput(f"the shared tier's folder {tier} is in the {what}", _REMEDY)
 
 
-def _real(folder: Path, point: Path) -> Path:
+def real_path(folder: Path, point: Path) -> Path:
     """No link is followed into a mount."""
     return point if targets.in_mount(str(folder)) else Path(os.path.realpath(folder))

@@ -30,12 +30,21 @@ SELECT key, restricted, modified, size, imported, listing, coalesce(pinned, 0), 
 FROM revisions LEFT JOIN entries USING (key)
 WHERE (restricted OR imported != '' OR pinned OR seconds NOT NULL)"""
 _ENGINES = "SELECT hash, spec, state FROM engines WHERE 1"
+_CONFIG_PINS = """
+SELECT * FROM (SELECT target, json_group_array(pinned) FROM config_pins GROUP BY target) WHERE 1"""
+_QUERIES = {"key": _REVISIONS, "hash": _ENGINES, "target": _CONFIG_PINS}  # by their key's column
 _WITHOUT_FILES = """
 SELECT key FROM entries WHERE (pinned OR seconds NOT NULL)
     AND NOT EXISTS (SELECT 1 FROM uses WHERE entry = key)
 UNION SELECT key FROM revisions AS r WHERE imported != ''
     AND NOT EXISTS (SELECT 1 FROM entries JOIN uses ON entry = key WHERE key = r.key)"""
-_KEYS = {"revisions": "key", "refs": "revision", "entries": "key", "engines": "hash"}
+_KEYS = {
+    "revisions": "key",
+    "refs": "revision",
+    "entries": "key",
+    "engines": "hash",
+    "config_pins": "target",
+}
 
 
 class Records:
@@ -115,7 +124,7 @@ class Records:
         """What the records should be: all, or that of one key if it has one."""
         rows = []
         with self._lock:
-            for query, column in ((_REVISIONS, "key"), (_ENGINES, "hash")):
+            for column, query in _QUERIES.items():
                 asked = (query, ()) if key is None else (f"{query} AND {column} = ?", (key,))
                 rows += self._database.execute(*asked).fetchall()
         return {row[0]: msgspec.msgpack.encode(row) for row in rows}
@@ -155,6 +164,10 @@ class Records:
 
     def _apply(self, body: bytes) -> None:
         run, (key, *fields) = self._database.execute, msgspec.msgpack.decode(body)
+        if len(fields) == 1:
+            run("DELETE FROM config_pins WHERE target = ?", (key,))
+            run("INSERT INTO config_pins SELECT ?, value FROM json_each(?)", (key, *fields))
+            return
         if len(fields) == 2:
             run(
                 "INSERT INTO engines VALUES (?1, ?2, ?3, x'') "

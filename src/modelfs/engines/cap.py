@@ -25,7 +25,7 @@ class Cap:
                 "raise it, or close or unpin an engine",
             )
 
-    def trim(self, spare: Engine) -> None:
+    def trim(self, spare: Engine | None = None) -> None:
         excess, idle = self._survey(spare)
         for engine in idle[:excess]:
             log.info("evicted %s, to keep within max_engines", engine.path)
@@ -33,13 +33,13 @@ class Cap:
                 hooks.evicted(entry.key, self._cache.entries.freed_by(entry.files))
             self._registry.evict(engine)
 
-    def _survey(self, new: Engine) -> tuple[int, list[Engine]]:
-        """How many engines must go for this one, and those that may, first to go first."""
+    def _survey(self, new: Engine | None) -> tuple[int, list[Engine]]:
+        """How many engines must go, with this one added, and those that may, in order."""
         if not self._config.max_engines:
             return 0, []
         self._cache.mapped.sweep()
         others = (engine for engine in self._registry.engines.values() if engine is not new)
         cached = {entry: engine for engine in others if (entry := self._registry.entry(engine))}
         idle = (entry for entry in cached if not entry.holds and not entry.pinned)
-        excess = max(0, len(cached) + 1 - self._config.max_engines)
+        excess = max(0, len(cached) + (new is not None) - self._config.max_engines)
         return excess, [cached[entry] for entry in self._cache.budget.first_to_go(idle)]

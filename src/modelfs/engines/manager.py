@@ -1,5 +1,6 @@
 """Sees that each engine is built once, however many ask for it."""
 
+import hashlib
 import logging
 import os
 import time
@@ -13,6 +14,7 @@ from modelfs.cache.blob import Blob
 from modelfs.cache.catalog import Revision
 from modelfs.cache.entries import Hold
 from modelfs.config import Config
+from modelfs.digest import Digest
 from modelfs.engines.build import Builder
 from modelfs.engines.cap import Cap
 from modelfs.engines.planner import Models, Planner
@@ -256,8 +258,9 @@ class Engines:
             del files[MANIFEST]  # it says more than the hash covers
         else:
             files = await self._models.fetch(spec.repo, spec.commit, spec.inputs, holding)
-            if files != spec.inputs:
-                raise Corrupt(f"the Hub now lists other content for commit {spec.commit}")
+            for path, digest in files.items():
+                if not await _is_content(cache.store.blobs[digest], Digest(spec.inputs[path])):
+                    raise Corrupt(f"the Hub now lists other content for commit {spec.commit}")
         return {path: cache.store.blobs[digest] for path, digest in files.items()}
 
     async def _save(self, revision: Revision) -> None:
@@ -272,3 +275,11 @@ class Engines:
                     raise
         await cache.store.sync_names()
         await cache.index.flush()
+
+
+async def _is_content(blob: Blob, wanted: Digest) -> bool:
+    """A small file that was imported with no hash has another kind of digest on the Hub."""
+    if (blob.digest.kind, wanted.kind) != ("git", "sha256"):
+        return blob.digest == wanted
+    with blob.open() as file:
+        return wanted.matches(await trio.to_thread.run_sync(hashlib.file_digest, file, "sha256"))

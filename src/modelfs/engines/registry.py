@@ -140,11 +140,19 @@ class Registry:
             self._cache.entries.clear(entry)
         return []
 
+    def close_those_of(self, model: Revision) -> None:
+        for engine in self._of_repo.get(model.repo, ()):
+            if (engine.spec.repo, engine.spec.commit) == (model.repo, model.commit):
+                self._restrict_one(engine, True)
+
     def _restrict(self, repo: str, commit: str, restricted: bool) -> None:
         for engine in self._of_repo.get(repo, ()):
-            concerned = engine.spec.repo == repo and (restricted or engine.spec.commit == commit)
-            if concerned and engine.state.restricted != restricted:
-                engine.state.restricted = restricted
-                self.save(engine)
-                if revision := self._cache.catalog.revisions.get(engine.state.revision or ""):
-                    self._cache.catalog.restrict_one(revision, restricted)
+            if engine.spec.repo == repo and (restricted or engine.spec.commit == commit):
+                self._restrict_one(engine, restricted)
+
+    def _restrict_one(self, engine: Engine, restricted: bool) -> None:
+        if engine.state.restricted != restricted:
+            engine.state.restricted = restricted
+            self.save(engine)
+            if revision := self._cache.catalog.revisions.get(engine.state.revision or ""):
+                self._cache.catalog.restrict_one(revision, restricted)

@@ -38,7 +38,7 @@ class Hub:
         constants.HF_HUB_DISABLE_TELEMETRY = True
         self.gate = Gate()
         self.files = HubFiles(self.gate, Http(config.stall_timeout, 2 * config.connections))
-        self._longest = config.open_timeout + 2 * config.read_timeout
+        self._config = config
         self._threads = trio.CapacityLimiter(64)
         client = _Client(self.gate, config)
         set_client_factory(lambda: client)
@@ -57,7 +57,7 @@ class Hub:
 
     async def _call(self, request: Callable[[], T]) -> T:
         self.gate.check_online()
-        with trio.move_on_after(self._longest):
+        with trio.move_on_after(self._config.open_timeout + 2 * self._config.read_timeout):
             return await trio.to_thread.run_sync(
                 request, abandon_on_cancel=True, limiter=self._threads
             )

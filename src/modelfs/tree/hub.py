@@ -16,6 +16,7 @@ from modelfs.tree.hub_ahead import Ahead
 from modelfs.tree.hub_refs import Refs
 from modelfs.tree.hub_trees import tree_file
 from modelfs.tree.place import FOREVER, LEASE, Page, Place, TreePath
+from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
 
 _MARKERS = {
@@ -40,11 +41,13 @@ class HubView:
         catalog: Catalog,
         resolver: Resolver,
         branches: Branches,
+        policy: Policy,
         nursery: trio.Nursery,
     ) -> None:
         self._catalog = catalog
         self._resolver = resolver
         self._branches = branches
+        self._policy = policy
         self._ahead = Ahead(catalog, resolver, nursery)
         self._refs = Refs(hub, catalog, resolver, self._ahead)
 
@@ -101,10 +104,11 @@ class HubView:
         return place
 
     async def children(self, path: TreePath, trusted: bool, cursor: object) -> Page:
-        """What the host knows. Private repos, commits and branches show to the trusted only."""
+        """What the host serves. Private repos, commits and branches show to the trusted only."""
 
         def shown(revision: Revision) -> bool:
-            return revision.is_model and (trusted or not revision.restricted)
+            may_see = revision.is_model and (trusted or not revision.restricted)
+            return may_see and not self._policy.blocks(revision)
 
         found: set[str] = set()
         if len(path) == 1:
@@ -143,4 +147,5 @@ class HubView:
         if number is not None and not listing.is_folder(number):
             raise Absent("the revision has this file", "it is under snapshots/")
         is_file = number is None and "." in path[-1]
-        return Place(path, text=b"" if is_file else None, lease=FOREVER)
+        lease = 0 if revision.is_snapshot else FOREVER  # the rest of its commit may yet appear
+        return Place(path, text=b"" if is_file else None, lease=lease)

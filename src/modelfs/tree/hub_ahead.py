@@ -96,9 +96,9 @@ class Ahead:
         return [ref for ref in self._catalog.refs.get(name.lower(), {}).values() if not ref.fixed]
 
     def _suspects(self, name: str, revision: Revision, is_new: bool) -> list[Ref]:
-        """None for a commit that a branch is on or has left behind, so that these cost no call."""
+        """None for an import, or a commit that a branch is on or has left: these cost no call."""
         refs = self._moving(name)
-        if any(ref.revision is revision for ref in refs):
+        if revision.imported or any(ref.revision is revision for ref in refs):
             return []
         refs.sort(key=lambda ref: (ref.rev != names.DEFAULT_REV, -ref.still_until))
         return [

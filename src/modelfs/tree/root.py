@@ -69,7 +69,7 @@ class Tree:
         self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
-            names.HUB: HubView(hub, cache.catalog, resolver, self.branches, nursery),
+            names.HUB: HubView(hub, cache.catalog, resolver, self.branches, policy, nursery),
             names.MODELS: Models(cache.catalog, resolver, self.branches),
             names.STORES: Stores(self.objects, self.access, config),
         }
@@ -83,17 +83,17 @@ class Tree:
         return view.peek(path) if view and path[1:] else Place(path, lease=FOREVER)
 
     async def lookup(self, path: TreePath, pid: int = 0) -> Place | None:
-        if (place := self.peek(path)) and place.revision:  # before the origin is asked
-            self.policy.require(place.revision)
-            await self.imports.freshen(place.revision)
+        if revision := self._subject(place := self.peek(path)):  # before the origin is asked
+            self.policy.require(revision)
+            await self.imports.freshen(revision)
         if not path[1:]:
             return place
         view = self._view(path)
         place = await (
             view.lookup_by(pid, path) if isinstance(view, HubView) else view.lookup(path)
         )
-        if place and place.revision:
-            self.policy.require(place.revision)  # it may have told of a new name
+        if revision := self._subject(place):
+            self.policy.require(revision)  # it may have told of a new name
         return place
 
     async def settle(self, path: TreePath, trusted: bool = True) -> Place:
@@ -171,6 +171,12 @@ class Tree:
             reader.close()
             return None
         return reader
+
+    def _subject(self, place: Place | None) -> Revision | None:
+        """The revision that a place is, or that it tells of, as a ref under hub/ does."""
+        if place and place.rev and not place.revision:
+            return self.resolver.known(place.name, place.rev)
+        return place.revision if place else None
 
     def _view(self, path: TreePath) -> View:
         if view := self._views.get(path[0]):
