@@ -104,7 +104,7 @@ def test_version():
         (["prefech", "o/n"], "prefech"),
         (["prefetch"], "TARGET"),
         (["why", "o/\x1b[2J\nn"], r"\x1b[2J\nn"),
-        (["rm", "s3://bucket/key"], "not supported"),
+        (["rm", "ftp://host/file"], "ftp"),
         (["mount", "unused", "--limit", "lots"], "--limit: 'lots' is not a size"),
         (["mount", ""], "empty"),
         (["engine", "add", "mine", "o/n", "-o", "batch"], "write -o key=value"),

@@ -190,7 +190,7 @@ def test_dot_names_have_no_reading_at_any_depth(owner, name, dotted):
 
 def meaning(nodes, node):
     anchor, item = nodes.find(node)
-    return anchor.key, item
+    return anchor.place.path, anchor.revision and anchor.revision.key, item
 
 
 def visit(nodes, revision, rev, pending):
@@ -200,7 +200,7 @@ def visit(nodes, revision, rev, pending):
     for place in places:
         if pending:
             nodes.pending(place.path)
-        yield (anchor := nodes.folder(place)).node()
+        yield (anchor := nodes.of(place)).node()
     yield anchor.node(1)
     yield nodes.file(revision, 2)
 
@@ -211,8 +211,8 @@ def test_node_ids_mean_the_same_to_the_next_daemon(visits):
     listing = Listing([Item("folder/file")])
     with tempfile.TemporaryDirectory() as folder:
         config = Config(cache_dir=Path(folder), min_free=0)
-        with open_cache(config, Journal()) as cache:
-            nodes, ids = Nodes(cache), {}
+        with open_cache(config, journal := Journal()) as cache:
+            nodes, ids = Nodes(cache.catalog, journal), {}
             for repo, (rev, pending) in visits.items():
                 key = f"{repo}@{'0' * 40}"
                 revision = trio.run(cache.catalog.add, key, False, 0, listing)
@@ -221,11 +221,18 @@ def test_node_ids_mean_the_same_to_the_next_daemon(visits):
                 ids[key].append(nodes.file(revision, 2))
                 assert inode_number(ids[key][-1]) == ids[key][-2] != ids[key][-1]
             meanings = {node: meaning(nodes, node) for each in ids.values() for node in each}
-            unsettled = nodes.pending(("models", "never", "answered")).node()
-        with open_cache(config, Journal()) as cache:
-            nodes = Nodes(cache)
-            assert {node: meaning(nodes, node) for node in meanings} == meanings
-            for (key, before), (rev, _) in zip(ids.items(), visits.values(), strict=True):
-                assert list(visit(nodes, cache.catalog.revisions[key], rev, False)) == before[:-1]
-            with pytest.raises(Stale):
-                nodes.find(unsettled)
+            for node in meanings:
+                nodes.looked_up(node)
+            unseen = nodes.pending(("models", "never", "answered")).node()
+            nodes.commit()
+        for kept in (True, False):
+            with open_cache(
+                config, again := Journal(journal.descriptor if kept else None)
+            ) as cache:
+                nodes = Nodes(cache.catalog, again)
+                assert not kept or {node: meaning(nodes, node) for node in meanings} == meanings
+                for (key, before), (rev, _) in zip(ids.items(), visits.values(), strict=True):
+                    after = visit(nodes, cache.catalog.revisions[key], rev, False)
+                    assert list(map(inode_number, after)) == before[:-1]
+                with pytest.raises(Stale):
+                    nodes.find(unseen)

@@ -81,7 +81,8 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             tree.files.resume()
             nursery.start_soon(scheduler.run)
             nursery.start_soon(cache.mapped.run)
-            commands = Commands(tree, settings, partial(_state, point, session), nursery)
+            state = partial(_state, point, session)
+            commands = Commands(tree, settings, state, session.finish_releases, nursery)
             nursery.start_soon(Server(connection.control, tree.access).run, commands.answer)
             nursery.start_soon(_feed_watchdog)
             gc.freeze()  # what start-up made lives on, and would slow every collection

@@ -28,11 +28,13 @@ class Commands:
         tree: Tree,
         settings: Settings,
         mount: Callable[[], report.MountState],
+        finish_closes: Callable[[], None],
         nursery: trio.Nursery,
     ) -> None:
         self._tree = tree
         self._settings = settings
         self._mount = mount
+        self._finish_closes = finish_closes
         self._pins = Pins(settings.config, tree.cache.index)
         self._telemetry = Telemetry(tree, mount)
         nursery.start_soon(self._pins.run, self.answer)
@@ -43,6 +45,7 @@ class Commands:
 
     async def answer(self, request: messages.Request, client: Client) -> object:
         tree = self._tree
+        self._finish_closes()  # what was closed before the command began is not in use
         tree.cache.mapped.sweep()
         of_engine = getattr(request, "path", ())[:1] == (names.ENGINES,)
         of_store = getattr(request, "path", ())[:1] == (names.STORES,)

@@ -38,6 +38,7 @@ class Session:
         shortcut = Shortcut(tree, nodes, handles)
         self.open, self.release = shortcut.open, shortcut.release
         self.release_later = shortcut.release_later
+        self.finish_releases = shortcut.finish_releases
         self.read = self.reads.serve
         self.grant, self.granted = handles.grant, handles.granted
         self.commit = nodes.commit

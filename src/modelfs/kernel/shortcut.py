@@ -85,8 +85,11 @@ class Shortcut:
             await self._news.wait()
             await trio.sleep(_RELEASE_DELAY)
             self._news, self._announced = trio.Event(), False
-            while self._released:
-                try:
-                    self._handles.remove(self._released.popleft())
-                except Exception as error:
-                    log.warning("closing a file failed: %s", as_error(error))
+            self.finish_releases()
+
+    def finish_releases(self) -> None:
+        while self._released:
+            try:
+                self._handles.remove(self._released.popleft())
+            except Exception as error:
+                log.warning("closing a file failed: %s", as_error(error))
