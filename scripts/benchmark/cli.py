@@ -1,4 +1,4 @@
-"""The benchmark's options, and the order of its sections."""
+"""The benchmark's options, and the models that it loads."""
 
 import argparse
 import shutil
@@ -9,39 +9,14 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from .by_name import measure_by_name
-from .cold import measure_cold
-from .commands import measure_commands
-from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
-from .engines import measure_engines
-from .eviction import measure_eviction
-from .fleet import measure_fleet
-from .header import measure_header
-from .importing import measure_import
-from .models import Model, write_model
+from .contenders import CONTENDERS, MODELFS, PEER_SECONDS, RCLONES, Arena
+from .models import write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
-from .stores import measure_stores
-from .telemetry import measure_telemetry
-from .waiters import measure_waiters
-from .warm import measure_warm
+from .sections import SECTIONS, Case, Needs
 from .workers import BenchmarkError, start_readers
 
-SECTIONS = (
-    "cold",
-    "warm",
-    "by-name",
-    "header",
-    "engines",
-    "waiters",
-    "fleet",
-    "stores",
-    "telemetry",
-    "import",
-    "eviction",
-    "commands",
-)
 SHAPES = ((1024, 4), (334, 1), (640, 40))
 
 
@@ -60,8 +35,8 @@ def main() -> int:
 
 def _run(options: argparse.Namespace) -> list[Target]:
     names = _available(options.contenders, options.rclone)
-    sections = set(options.sections) - {"eviction", "commands"}
-    targets = []
+    sections = [section for name, section in SECTIONS.items() if name in options.sections]
+    targets: list[Target] = []
     with (
         tempfile.TemporaryDirectory(prefix="modelfs-bench-", dir=options.dir) as folder,
         start_origin() as origin,
@@ -70,56 +45,17 @@ def _run(options: argparse.Namespace) -> list[Target]:
         arena = Arena(origin, readers, Path(folder).resolve(), options.rclone, options.thorough)
         print_machine(arena.scratch, options.rclone)
         for number, (mib, shards) in enumerate(options.shapes):
-            if number and not options.all_shapes:
-                names = [name for name in names if name == MODELFS]
-                sections &= {"cold", "warm", "by-name", "stores"}
-            if not names or not sections:
-                break
-            model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
-            origin.publish(model.repo, model.folder)
-            targets += _measure(arena, model, names, sections, options)
-            shutil.rmtree(model.folder)
-    if "eviction" in options.sections:
-        targets += measure_eviction(options.seeds)
-    if "commands" in options.sections:
-        targets += measure_commands(options.dir, options.models, options.warm_repeats)
-    return targets
-
-
-def _measure(
-    arena: Arena,
-    model: Model,
-    names: Sequence[str],
-    sections: set[str],
-    options: argparse.Namespace,
-) -> list[Target]:
-    mounts = [name for name in names if name in MOUNTS]
-    # Incomplete files are served with or without passthrough.
-    cold = [name for name in names if name != MODELFS_SERVED or MODELFS not in names]
-    targets = []
-    if "cold" in sections:
-        for link in options.links:
-            targets += measure_cold(arena, model, link, cold, options.patterns, options.repeats)
-    if "warm" in sections and mounts:
-        targets += measure_warm(arena, model, mounts, options.patterns, options.warm_repeats)
-    if "by-name" in sections and MODELFS in names:
-        targets += measure_by_name(arena, model)
-    if "header" in sections and mounts:
-        targets += measure_header(arena, model, [n for n in cold if n in mounts], options.links)
-    if "engines" in sections and MODELFS in names:
-        targets += measure_engines(
-            arena, model, options.patterns, options.repeats, options.warm_repeats
-        )
-    if "fleet" in sections and MODELFS in names:
-        targets += measure_fleet(arena, model.size, names)
-    if "waiters" in sections and MODELFS in names:
-        targets += measure_waiters(arena, model, options.waiters, options.repeats)
-    if "stores" in sections and MODELFS in names:
-        targets += measure_stores(arena, model, names, options.repeats)
-    if "telemetry" in sections and MODELFS in names:
-        measure_telemetry(arena, model, options.repeats)
-    if "import" in sections and MODELFS in names:
-        targets += measure_import(arena, model, options.repeats)
+            everything = not number or options.all_shapes
+            scopes = {Needs.EACH_SHAPE, Needs.A_MODEL} if everything else {Needs.EACH_SHAPE}
+            case = Case(arena, [n for n in names if everything or n == MODELFS], options)
+            if due := [it for it in sections if it.needs in scopes and it.suits(case)]:
+                case.model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
+                origin.publish(case.model.repo, case.model.folder)
+                targets += [target for it in due for target in it.measure(case) or ()]
+                shutil.rmtree(case.model.folder)
+        case = Case(arena, names, options)
+        due = [it for it in sections if it.needs is Needs.NO_MODEL and it.suits(case)]
+        targets += [target for it in due for target in it.measure(case) or ()]
     return targets
 
 
@@ -156,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     for flag, choices in [
-        ("--sections", SECTIONS),
+        ("--sections", tuple(SECTIONS)),
         ("--contenders", CONTENDERS),
         ("--patterns", PATTERNS),
         ("--links", LINKS),
@@ -169,7 +105,8 @@ def _parser() -> argparse.ArgumentParser:
         type=_shape,
         default=SHAPES,
         metavar="MIB/SHARDS",
-        help=f"models to load (default: {' '.join(f'{mib}/{count}' for mib, count in SHAPES)})",
+        help="models to load, such as 8192/1 and 800/200 "
+        f"(default: {' '.join(f'{mib}/{count}' for mib, count in SHAPES)})",
     )
     add(
         "--all-shapes",
@@ -190,6 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
     add("--models", type=_positive, default=1000, help="cached, for commands (default: 1000)")
+    add("--tiny-files", type=_positive, default=5000, help="read in order (default: 5000)")
     add("--seeds", type=_positive, default=5, help="traces for eviction (default: 5)")
     add("--rclone", type=_program, default=shutil.which("rclone"), help="default: from PATH")
     add("--dir", default="/var/tmp", help="scratch space on a real disk (default: /var/tmp)")

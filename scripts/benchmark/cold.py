@@ -9,16 +9,22 @@ from statistics import median
 
 from tests.support.system import peak_rss
 
-from .contenders import MODELFS, Arena
+from .contenders import MODELFS, RCLONES, Arena
 from .models import Model
 from .origin import CONNECTION_RATE, LATENCY, LINK_RATE, Traffic
 from .patterns import Pattern
-from .report import Target, print_table, progress
+from .report import Target, lead_target, print_table, progress
 
-MAX_TIME_RATIO = 1.25
+MAX_TIME_RATIO = 1.15
 MAX_BYTES_RATIO = 1.02
 MAX_API_CALLS = 3
 MAX_RSS = 250e6
+# With no cap: how many times as fast as the best of these peers.
+LEADS = {
+    "rclone": (tuple(RCLONES), 2),
+    "snapshot_download": (("snapshot_download",), 2),
+    "hf_transfer": (("hf_transfer",), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,19 @@ def measure_cold(
     repeats: int,
 ) -> list[Target]:
     """The contenders take turns."""
+    case = f"{model.title}, {link}{', TLS' if arena.origin.url().startswith('https') else ''}"
     runs: dict[tuple[str, Pattern], list[Run]] = defaultdict(list)
     arena.readers.load(model, model.folder, "read")
     for _, name, pattern in product(range(repeats), names, patterns):
         if arena.has_time(name, (run.seconds for run in runs[name, pattern])):
             run = _run(arena, model, link, name, pattern)
-            progress(f"cold, {model.title}, {link}, {name}, {pattern}: {run.seconds:.2f} s")
+            progress(f"cold, {case}, {name}, {pattern}: {run.seconds:.2f} s")
             runs[name, pattern].append(run)
-    _print(model, link, runs)
+    _print(case, model, link, runs)
     ours = {pattern: found for (name, pattern), found in runs.items() if name == MODELFS}
-    return list(_targets(model, link, ours)) if ours else []
+    if not ours:
+        return []
+    return [*_targets(case, model, link, ours), *(_leads(case, runs) if link != "shaped" else ())]
 
 
 def _run(arena: Arena, model: Model, link: str, name: str, pattern: Pattern) -> Run:
@@ -59,7 +68,9 @@ def _run(arena: Arena, model: Model, link: str, name: str, pattern: Pattern) -> 
         return Run(seconds, arena.origin.traffic(quiet=0.3), peak_rss(running.pid))
 
 
-def _print(model: Model, link: str, runs: Mapping[tuple[str, Pattern], list[Run]]) -> None:
+def _print(
+    case: str, model: Model, link: str, runs: Mapping[tuple[str, Pattern], list[Run]]
+) -> None:
     floor = model.size / LINK_RATE
     note = "Seconds are the median, with the range. Bytes, calls and memory are the worst run's."
     if link == "shaped":
@@ -89,11 +100,24 @@ def _print(model: Model, link: str, runs: Mapping[tuple[str, Pattern], list[Run]
         *("", "pattern", "runs", "seconds", "against the floor" if link == "shaped" else "MB/s"),
         *("bytes fetched", "API calls", "resolves", "peak RSS"),
     )
-    print_table(f"Cold, {model.title}, {link}", note, head, rows)
+    print_table(f"Cold, {case}", note, head, rows)
 
 
-def _targets(model: Model, link: str, runs: Mapping[Pattern, list[Run]]) -> Iterator[Target]:
-    case = f"{model.title}, {link}"
+def _leads(case: str, runs: Mapping[tuple[str, Pattern], list[Run]]) -> Iterator[Target]:
+    times = {key: median(run.seconds for run in found) for key, found in runs.items()}
+    for peer, (names, lead) in LEADS.items():
+        ratios = {
+            pattern: min(theirs) / times[MODELFS, pattern]
+            for pattern in ("mmap", "ranks")
+            if (theirs := [t for (name, p), t in times.items() if name in names and p == pattern])
+        }
+        if ratios:
+            yield lead_target(f"cold speed, {case}", lead, peer, ratios)
+
+
+def _targets(
+    case: str, model: Model, link: str, runs: Mapping[Pattern, list[Run]]
+) -> Iterator[Target]:
     every = [run for found in runs.values() for run in found]
     if link == "shaped":
         floor = model.size / LINK_RATE

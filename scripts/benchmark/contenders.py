@@ -1,5 +1,6 @@
 """modelfs and its peers, each started afresh with an empty cache."""
 
+import os
 import subprocess
 import tempfile
 import time
@@ -78,6 +79,12 @@ class Arena:
         if name in DOWNLOADERS:
             return _downloader(name, url, model, root)
         return _modelfs(name == MODELFS, url, model, root, config)
+
+
+def cpu_seconds(pid: int) -> float:
+    """What a process has used so far, in all its threads."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager

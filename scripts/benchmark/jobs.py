@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -38,6 +39,37 @@ def reopen(path: str, count: int) -> Timing:
     start = time.monotonic()
     for _ in range(count):
         os.close(os.open(path, os.O_RDONLY))
+    return Timing(start, time.monotonic())
+
+
+def restat(path: str, count: int) -> Timing:
+    start = time.monotonic()
+    for _ in range(count):
+        os.stat(path)
+    return Timing(start, time.monotonic())
+
+
+def relist(folder: str, count: int) -> Timing:
+    start = time.monotonic()
+    for _ in range(count):
+        os.listdir(folder)
+    return Timing(start, time.monotonic())
+
+
+def read_each(folder: str) -> Timing:
+    """Every file in the order of their names. The checksum is a CRC of them all."""
+    start, checksum = time.monotonic(), 0
+    for name in sorted(os.listdir(folder)):
+        if not name.startswith("."):
+            checksum = zlib.crc32(Path(folder, name).read_bytes(), checksum)
+    return Timing(start, time.monotonic(), checksum)
+
+
+def read_through(path: str) -> Timing:
+    start, buffer = time.monotonic(), bytearray(patterns.READ_SIZE)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
     return Timing(start, time.monotonic())
 
 
@@ -77,6 +109,10 @@ JOBS: dict[str, Callable[..., Timing]] = {
     "load": load,
     "header": header,
     "reopen": reopen,
+    "restat": restat,
+    "relist": relist,
+    "read_each": read_each,
+    "read_through": read_through,
     "first_byte": first_byte,
     "snapshot_download": snapshot_download,
     "hf_transfer": hf_transfer,

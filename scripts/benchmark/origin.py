@@ -25,11 +25,11 @@ class Traffic(NamedTuple):
 
 
 class Origin:
-    def __init__(self) -> None:
+    def __init__(self, tls: tuple[Path, Path] | None) -> None:
         # A real link keeps its pace however busy the client's cores are.
         with suppress(PermissionError):
             os.nice(-10)
-        self._hub = Hub()
+        self._hub = Hub(tls)
         self._hub.start()
 
     def url(self) -> str:
@@ -45,6 +45,9 @@ class Origin:
         else:
             self._hub.shape()
         self._hub.reset_counts()
+
+    def sent(self) -> int:
+        return self._hub.sent()
 
     def traffic(self, quiet: float) -> Traffic:
         """The counts once they stand still for `quiet` seconds, background fetches included."""
@@ -68,6 +71,6 @@ _Manager.register("Origin", Origin)
 
 
 @contextmanager
-def start_origin() -> Iterator[Origin]:
+def start_origin(tls: tuple[Path, Path] | None = None) -> Iterator[Origin]:
     with _Manager(ctx=multiprocessing.get_context("spawn")) as manager:
-        yield manager.Origin()  # type: ignore[attr-defined]
+        yield manager.Origin(tls)  # type: ignore[attr-defined]

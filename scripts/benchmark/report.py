@@ -4,7 +4,7 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +18,12 @@ class Target:
     goal: str
     measured: str
     met: bool
+
+
+def lead_target(subject: str, lead: float, peer: str, ratios: Mapping[str, float]) -> Target:
+    """`ratios` are our speed over the peer's, in each case."""
+    measured = ", ".join(f"{case} {ratio:.2f}x" for case, ratio in ratios.items())
+    return Target(subject, f"at least {lead:.3g}x {peer}", measured, min(ratios.values()) >= lead)
 
 
 def gb_a_second(size: int, seconds: float) -> str:

@@ -1,21 +1,22 @@
 """Loads of a cached model, in turns with the same files on local disk."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from .contenders import MODELFS, Arena, Running
+from .contenders import MODELFS, MODELFS_SERVED, RCLONES, Arena, Running
 from .models import Model
 from .patterns import Pattern
-from .report import Target, gb_a_second, print_table, progress
+from .report import Target, gb_a_second, lead_target, print_table, progress
 from .workers import BenchmarkError
 
 MIN_SPEED_RATIO = 0.95
 MAX_COPIES = 1.1
 FIRST_READS = 3
+FIRST_LEAD, LATER_LEAD = 2, 5  # over rclone, without passthrough
 PAIR_NOTE = "GB/s through the mount / on local disk: medians, with the number of turns."
 
 
@@ -49,24 +50,35 @@ def measure_warm(
 ) -> list[Target]:
     results = {name: _run(arena, model, name, patterns, repeats) for name in names}
     _print(model, patterns, results.values())
+    served = list(_served_targets(model, results))
     if MODELFS not in results:
-        return []
+        return served
     ours = results[MODELFS]
     return [
         speed_target(f"warm speed, {model.title}", ours.pairs),
         Target(
             f"copies in RAM, {model.title}", "1", f"{ours.copies:.2f}", ours.copies < MAX_COPIES
         ),
+        *served,
     ]
 
 
+def _served_targets(model: Model, results: Mapping[str, Result]) -> Iterator[Target]:
+    peers = [results[name] for name in RCLONES if name in results]
+    if peers and (ours := results.get(MODELFS_SERVED)):
+        subject = f"without passthrough, {model.title}"
+        first = min(peer.first_read for peer in peers) / ours.first_read
+        yield lead_target(f"first read {subject}", FIRST_LEAD, "rclone", {"read": first})
+        later: dict[str, float] = {
+            pattern: min(peer.pairs[pattern].mount for peer in peers) / pair.mount
+            for pattern, pair in ours.pairs.items()
+        }
+        yield lead_target(f"later reads {subject}", LATER_LEAD, "rclone", later)
+
+
 def speed_target(subject: str, pairs: Mapping[Pattern, Pair]) -> Target:
-    return Target(
-        subject,
-        f"at least {MIN_SPEED_RATIO}x local disk",
-        ", ".join(f"{pattern} {pair.ratio:.2f}x" for pattern, pair in pairs.items()),
-        all(pair.ratio >= MIN_SPEED_RATIO for pair in pairs.values()),
-    )
+    ratios: dict[str, float] = {pattern: pair.ratio for pattern, pair in pairs.items()}
+    return lead_target(subject, MIN_SPEED_RATIO, "local disk", ratios)
 
 
 def _run(
@@ -74,23 +86,36 @@ def _run(
 ) -> Result:
     progress(f"warm, {model.title}, {name}")
     with arena.start(name, model) as running:
-        arena.origin.begin("uncapped")
         label = name
         if running.daemon:
-            running.daemon.cli("prefetch", model.repo)
             label += f" ({running.daemon.json('status')['read_path']})"
-        arena.readers.load(model, running.folder, "read")
-        filled = arena.origin.traffic(quiet=0.5).sent
+        filled = fill(arena, model, running)
 
         copies = read_back(arena, model, running, patterns)
         pairs = {p: compare(arena, name, model, running.folder, p, repeats) for p in patterns}
         first_reads = []
         for _ in range(FIRST_READS):
             _drop(running.folder / shard.name for shard in model.shards)
-            first_reads.append(_seconds(arena, model, running.folder, "read"))
+            first_reads.append(load_seconds(arena, model, running.folder, "read"))
         if arena.origin.traffic(quiet=0).sent != filled:
             raise BenchmarkError(f"{name} fetched content during the warm loads")
         return Result(label, pairs, median(first_reads), copies)
+
+
+def fill(arena: Arena, model: Model, running: Running) -> int:
+    """Get the model into a mount's cache, and give the bytes that it took."""
+    arena.origin.begin("uncapped")
+    if running.daemon:
+        running.daemon.cli("prefetch", model.repo)
+    arena.readers.load(model, running.folder, "read")
+    return arena.origin.traffic(quiet=0.5).sent
+
+
+def forget(model: Model, running: Running) -> None:
+    """Take the model out of the page cache: the mount's copy, its cache's and the local one."""
+    _drop(running.folder / shard.name for shard in model.shards)
+    _drop(path for path in running.cache.rglob("*") if path.is_file())
+    _drop(model.shards)
 
 
 def read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[Pattern]) -> float:
@@ -99,9 +124,7 @@ def read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[P
     How a file entered the page cache sets the size of its folios, and so the speed of mmap.
     """
     os.sync()
-    _drop(running.folder / shard.name for shard in model.shards)
-    _drop(path for path in running.cache.rglob("*") if path.is_file())
-    _drop(model.shards)
+    forget(model, running)
     arena.readers.load(model, model.folder, "read")
     before = _page_cache_size()
     arena.readers.load(model, running.folder, "read")
@@ -111,18 +134,25 @@ def read_back(arena: Arena, model: Model, running: Running, patterns: Sequence[P
 
 
 def compare(
-    arena: Arena, name: str, model: Model, folder: Path, pattern: Pattern, repeats: int
+    arena: Arena,
+    name: str,
+    model: Model,
+    folder: Path,
+    pattern: Pattern,
+    repeats: int,
+    before_each: Callable[[], None] = lambda: None,
 ) -> Pair:
     times: dict[Path, list[float]] = {model.folder: [], folder: []}
     for turn in range(repeats):
         if not arena.has_time(name, times[folder]):
             break
         for side in reversed(times) if turn % 2 else times:
-            times[side].append(_seconds(arena, model, side, pattern))
+            before_each()
+            times[side].append(load_seconds(arena, model, side, pattern))
     return Pair(median(times[model.folder]), median(times[folder]), len(times[folder]))
 
 
-def _seconds(arena: Arena, model: Model, folder: Path, pattern: Pattern) -> float:
+def load_seconds(arena: Arena, model: Model, folder: Path, pattern: Pattern) -> float:
     timing = arena.readers.load(model, folder, pattern, check=False)
     return timing.end - timing.start
 
