@@ -43,19 +43,19 @@ class Reader:
 
     async def open(self) -> None:
         """Wait until reads can be expected to work: for access, or for a small file's check."""
-        if self._is_verified():
+        if self.is_verified():
             return
         download, config = self._join(), self._scheduler.config
         if self.file.digest.size <= SMALL or config.verify_first:
-            await self._wait(Need.WHOLE, self._is_verified, config.open_timeout)
+            await self._wait(Need.WHOLE, self.is_verified, config.open_timeout)
         else:
             await self._wait(
-                Need.ACCESS, lambda: download.located or self._is_verified(), config.open_timeout
+                Need.ACCESS, lambda: download.located or self.is_verified(), config.open_timeout
             )
 
     async def fetch(self, need: Need) -> None:
         """Wait until the file is checked, or also durable, sitting out the origin's faults."""
-        ready = self._is_saved if need == Need.SAVED else self._is_verified
+        ready = self._is_saved if need == Need.SAVED else self.is_verified
         if not ready():
             await self._wait(need, ready, self._scheduler.config.read_timeout)
 
@@ -83,7 +83,7 @@ class Reader:
             self._scheduler.poke(self._download)
         self._cache.entries.release(self._hold)
 
-    def _is_verified(self) -> bool:
+    def is_verified(self) -> bool:
         return (blob := self.blob) is not None and blob.verified
 
     def _is_saved(self) -> bool:

@@ -7,25 +7,21 @@ from functools import partial
 
 import trio
 
-from modelfs import selection
 from modelfs.cache.catalog import Revision, object_path
 from modelfs.digest import Digest
 from modelfs.errors import Denied, ModelfsError
 from modelfs.listing import Item
 from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
-from modelfs.recent import Recent
 from modelfs.shared.tier import Tier
 from modelfs.telemetry import hooks
 from modelfs.transfer.download import Need, RemoteFile
 from modelfs.transfer.reader import Reader, fetch_all
-from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
+from modelfs.transfer.scheduler import Scheduler
+from modelfs.tree.anticipation import Anticipation
 from modelfs.tree.objects import Objects
 from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
-
-_SHARDS_AHEAD = 4  # for each one opened
-_ONE_LOAD = 30  # seconds between two opens
 
 
 class Files:
@@ -45,7 +41,7 @@ class Files:
         self._resolver = resolver
         self._scheduler = scheduler
         self._cache = scheduler.cache
-        self._opened = Recent[str, set[str]](64)
+        self._anticipation = Anticipation(scheduler, objects, self._remotes)
 
     async def remote(self, revision: Revision, path: str) -> RemoteFile:
         if self._item(revision, path).digest is None:
@@ -64,10 +60,7 @@ class Files:
         entry = self._cache.entries.by_key.get(revision.key) if revision.engine else None
         self._cache.budget.admit(entry.files if entry else (file.digest for file in files))
         self._keep(revision)
-        return [
-            Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
-            for file in files
-        ]
+        return [self._reader(revision, file, pid) for file in files]
 
     async def hold_objects(
         self, revisions: list[Revision], pid: int, holding: ExitStack
@@ -93,6 +86,7 @@ class Files:
         if not blob.discarded:
             hooks.opened(file.entry, file.digest, pid, blob)
             self._objects.opened(revision)
+            self._anticipation.opened_cached(revision, item)
             return reader
         reader.close()
         return None
@@ -103,7 +97,7 @@ class Files:
             return None
         self._keep(revision)
         self._objects.opened(revision)
-        return Reader(self._scheduler, file, pid, partial(self._siblings, revision, file))
+        return self._reader(revision, file, pid)
 
     def resume(self) -> None:
         """Go on with what the last daemon was fetching in the background."""
@@ -120,7 +114,7 @@ class Files:
         [reader] = self.hold(revision, [file], pid)
         hooks.opened(file.entry, file.digest, pid, reader.blob)
         try:
-            self._anticipate_shards(revision, file)
+            self._anticipation.opening(revision, path, cold=not reader.is_verified())
             with hooks.waiting("open"):
                 await reader.open()
             self._objects.opened(revision)
@@ -173,31 +167,10 @@ class Files:
         self._cache.catalog.keep(revision)
         self._objects.kept(revision)
 
-    def _anticipate_shards(self, revision: Revision, file: RemoteFile) -> None:
-        """Loaders open every shard, one after another, before they read any. So once a second
-        file of a set is opened, its index included, start on the next few headers."""
-        if revision.object_path and not selection.format_of(file.path.removesuffix(".index.json")):
-            return  # a dataset's folder may have millions of files
-        opened = self._opened.get(revision.path()) or set()
-        self._opened.put(revision.path(), opened, _ONE_LOAD)
-        path = file.path.removeprefix(f"{revision.path()}/")
-        if path in opened:
-            return
-        opened.add(path)
-        siblings = self._sibling_paths(revision, file)
-        earlier = sum(other in opened for other in siblings)
-        earlier += any(other.endswith(".index.json") for other in opened) if siblings else 0
-        ahead = [other for other in siblings if other not in opened][: _SHARDS_AHEAD * earlier]
-        self._scheduler.anticipate(self._remotes(revision, ahead), whole=False)
-
-    def _siblings(self, revision: Revision, file: RemoteFile) -> list[RemoteFile]:
-        return self._remotes(revision, self._sibling_paths(revision, file)[:MAX_BACKGROUND])
-
-    def _sibling_paths(self, revision: Revision, file: RemoteFile) -> list[str]:
-        if revision.object_path:
-            return self._objects.siblings(revision)
-        paths = (item.path for item in self._cache.catalog.listing(revision).files)
-        return selection.siblings(file.path.removeprefix(f"{revision.path()}/"), paths)
+    def _reader(self, revision: Revision, file: RemoteFile, pid: int) -> Reader:
+        return Reader(
+            self._scheduler, file, pid, partial(self._anticipation.siblings, revision, file)
+        )
 
     def _remotes(self, revision: Revision, paths: list[str]) -> list[RemoteFile]:
         if revision.object_path:
