@@ -124,7 +124,7 @@ def format_of(path: str) -> str | None:
 
 def siblings(path: str, paths: Iterable[str]) -> list[str]:
     """The other shards of the set that `path` is in, from the next one on and round again."""
-    if not (shard := _split_shard(path)):
+    if not (shard := split_shard(path)):
         return []
     before, number, after = shard
     others = []
@@ -136,7 +136,7 @@ def siblings(path: str, paths: Iterable[str]) -> list[str]:
     return [other for _, _, other in sorted(others)]
 
 
-def _split_shard(path: str) -> tuple[str, int, str] | None:
+def split_shard(path: str) -> tuple[str, int, str] | None:
     match = _SHARD.search(path, path.rfind("/") + 1)
     return (path[: match.start()], int(match[0]), path[match.end() :]) if match else None
 
@@ -286,7 +286,7 @@ def _quantisations(files: list[_File]) -> list[tuple[Quantisation, list[_File]]]
     sets = defaultdict(list)
     for file in files:
         if "mmproj" not in file.stem:
-            shard = _split_shard(file.path)
+            shard = split_shard(file.path)
             pattern = f"{glob.escape(shard[0])}[0-9]*{glob.escape(shard[2])}" if shard else None
             sets[pattern or file.path].append(file)
     projectors = sorted(
