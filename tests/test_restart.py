@@ -6,11 +6,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from modelfs import processes
+from modelfs.cache import open_cache
+from modelfs.config import Config
+from modelfs.digest import Digest
+from modelfs.journal import Journal
+from modelfs.kernel import wire
+from tests.support import kept
 from tests.support.daemons import ASSASSIN
 from tests.support.hub import Flip, Hang
 from tests.support.readers import (
@@ -210,6 +217,110 @@ def test_bad_pages_of_a_closed_file_are_not_served_again(mount, hub):
     fs.cli("prefetch", weights(fs))
     fs.replace()
     assert sha(weights(fs).read_bytes()) == sha(WEIGHTS)
+
+
+@pytest.mark.parametrize("last", [0, 1, 255, 256, 299])
+def test_the_block_that_was_held_back_is_held_back_by_the_next_daemon(tmp_path, last):
+    """Or a reader who had all the others would get the whole of a corrupt file."""
+    config, journal = Config(cache_dir=tmp_path / "cache"), Journal()
+    digest = Digest(f"sha256-{'0' * 64}-{300 * MIB}")
+    with open_cache(config, journal) as cache:
+        blob = cache.store.begin(digest)
+        for block in sorted(range(300), key=lambda block: block == last):
+            cache.store.land(blob, block)
+    with open_cache(config, Journal(journal.descriptor)) as cache:
+        blob = cache.store.blobs[digest]
+        assert [n for n in range(300) if not blob.has(range(n, n + 1))] == [last]
+        assert not blob.missing and not blob.verified
+
+
+def test_a_mapped_file_that_is_checked_but_not_yet_synced_stays_held(mount, hub, tmp_path):
+    hub.commit("acme/small", {"model.bin": (data := content(2 * MIB))})
+    (slow := tmp_path / "slow").touch()
+    dawdler = [sys.executable, "-c", kept.DAWDLER, "cache.store.sync", slow]
+    fs = mount(kept=True, command_prefix=dawdler)
+    with mapper(fs.model("acme/small") / "model.bin", gated=True) as child:
+        child.stdout.readline()
+        settled(fs)
+        assert fs.replace().json("status")["reserved"] >= len(data)
+        assert hashes(child) == [sha(data)]
+    slow.unlink()
+
+
+def test_a_close_while_the_daemon_leaves_is_answered(mount, tmp_path):
+    slow = tmp_path / "slow"
+    dawdler = [sys.executable, "-c", kept.DAWDLER, "cache.index:Index.close", slow]
+    fs = mount(kept=True, command_prefix=dawdler)
+    with (fs.model("acme/tiny") / "config.json").open("rb"):
+        slow.touch()
+        fs.process.send_signal(signal.SIGUSR2)
+        eventually(lambda: "leaving" in fs.log())
+        time.sleep(0.2)  # for the event loop to end
+    with python("import os, sys; os.statvfs(sys.argv[1])", fs.path) as child:
+        eventually(lambda: kept.unanswered(fs) == 2)
+        slow.unlink()
+        assert fs.process.wait(20) == 0
+        fs.start()
+        assert child.wait(20) == 0
+    eventually(lambda: kept.unanswered(fs) == 0, 5)
+
+
+def test_an_answered_read_of_a_forgotten_node_does_not_kill_every_next_daemon(mount):
+    fs = mount(kept=True)
+    fs.kill()
+    kept.replay(fs, wire.READ, 12345 << 24, wire.READ_IN.pack(wire.TEXT_HANDLE, 0, 4096))
+    fs.start()
+    eventually(lambda: kept.notes(fs, "requests") == {"requests": 0}, 5)
+    assert (fs.model("acme/tiny") / "config.json").read_bytes() == b"{}"
+
+
+def test_an_open_that_nobody_waits_for_does_not_clear_bad_pages(mount, hub):
+    fs = mount(kept=True, passthrough=False)
+    hub.fault("content", Flip(10), times=1)
+    with weights(fs).open("rb") as file:
+        assert file.read(100) != WEIGHTS[:100]
+    settled(fs)
+    fs.cli("prefetch", weights(fs))
+    node = weights(fs).stat().st_ino
+    fs.kill()
+    kept.replay(fs, wire.OPEN, node, bytes(8))
+    settled(fs.start())
+    assert sha(weights(fs).read_bytes()) == sha(WEIGHTS)
+
+
+@pytest.mark.parametrize("flips", [1, 2])
+def test_a_bad_copy_gives_its_space_back_under_its_handles(mount, hub, flips):
+    fs = mount(kept=True, start=False)
+    hub.fault("content", Flip(10), times=flips)
+    with own_disk(fs), weights(fs.start()).open("rb", buffering=0) as file:
+        assert file.read(100) != WEIGHTS[:100]
+        assert bool(fs.cli("prefetch", weights(fs), check=False).returncode) == (flips == 2)
+        with fails(errno.EIO):
+            file.read()
+        eventually(lambda: shutil.disk_usage(fs.cache).used < fs.disk_usage() + MIB, 5)
+
+
+def test_the_journal_forgets_a_node_when_the_kernel_does(mount, hub):
+    fs = mount(kept=True)
+    hub.fault("content", Flip(10), times=1)
+    with weights(fs).open("rb") as file:
+        file.read(100)
+        fs.cli("prefetch", weights(fs))
+        weights(fs).open("rb").close()
+    settled(fs)
+    assert kept.notes(fs, "variants", "open") == {"variants": 1, "open": 1}
+    kept.forget_names(fs)
+    eventually(lambda: not any(kept.notes(fs, "variants", "open", "anchors").values()), 5)
+    assert sha(weights(fs).read_bytes()) == sha(WEIGHTS)
+
+
+def test_a_restart_does_not_bring_a_removed_model_back(mount):
+    fs = mount(kept=True)
+    with weights(fs).open("rb") as file:
+        file.read(100)
+    settled(fs)
+    fs.cli("rm", "acme/tiny")
+    assert os.listdir(fs.replace().path / "models") == []
 
 
 def test_a_folder_outlives_its_removal_and_a_restart(mount):

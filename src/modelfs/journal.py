@@ -60,7 +60,8 @@ class Journal:
         return os.pread(descriptor, len(_MAGIC), 0) == _MAGIC
 
     def notes(self, name: str, kind: type[V]) -> "Notes[Any, V]":
-        return Notes(self, name, self._tables.setdefault(name, {}), kind)
+        with self._lock:
+            return Notes(self, name, self._tables.setdefault(name, {}), kind)
 
     def write(self, name: str, table: dict[K, bytes], key: K, value: object) -> None:
         body = _encode((name, key, value))

@@ -152,6 +152,11 @@ class Store:
         blob.add(block)
         self._expect(blob, -blob.length(block))
 
+    def approve(self, blob: Blob) -> None:
+        """Its digest has matched. From here on it may be passed through, and mapped unseen."""
+        self._unsaved.note_checked(blob)
+        blob.verified = True
+
     async def save(self, blob: Blob) -> None:
         """Make what the blob has durable, and publish it if verified. One call at a time."""
         verified, have, unsaved = blob.verified, bytes(blob.have), blob.unsaved

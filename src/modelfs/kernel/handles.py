@@ -7,11 +7,12 @@ from io import FileIO
 from pathlib import Path
 
 from modelfs.cache.blob import Blob, blocks_of
+from modelfs.digest import Digest
 from modelfs.errors import Corrupt
 from modelfs.journal import Notes
 from modelfs.kernel import wire
 from modelfs.kernel.connection import Connection
-from modelfs.kernel.nodes import Nodes, Stale, inode_number
+from modelfs.kernel.nodes import Nodes, Stale, anchor_of, inode_number
 from modelfs.kernel.opens import Handle, HandleNote, NodeNote, OpenNode
 from modelfs.kernel.passthrough import Passthrough
 from modelfs.transfer.reader import Reader
@@ -35,6 +36,7 @@ class Handles:
         self._node_notes: Notes[int, NodeNote] = connection.journal.notes("open", NodeNote)
         self._notes: Notes[int, HandleNote] = connection.journal.notes("handles", HandleNote)
         tree.cache.store.on_discard = self._spoil
+        nodes.on_forget = self._forget
         self._take_over()
 
     def add(self, node_id: int, reader: Reader, pid: int, flags: int) -> int:
@@ -85,6 +87,7 @@ class Handles:
     def remove(self, handle_id: int) -> None:
         self.withdraw(handle_id)
         handle = self.by_id.pop(handle_id)
+        handle.closed = True
         handle.node.handles -= 1
         if not handle.node.handles:
             self._last_close(handle)
@@ -101,7 +104,10 @@ class Handles:
 
     async def wait(self, handle: Handle, offset: int, size: int) -> FileIO:
         node = handle.node
-        if blob := await handle.reader.read(blocks_of(offset, size), lambda: node.spoiled):
+        blocks, blob = blocks_of(offset, size), None
+        if not handle.closed:
+            blob = await handle.reader.read(blocks, lambda: node.spoiled or handle.closed)
+        if blob:
             node.read_from(blob)
             self._node_notes.put(node.id, node.note())
         if not blob or not node.file:
@@ -133,18 +139,31 @@ class Handles:
             self._tree.cache.mapped.keep(file.entry, file.digest, file.path, handle.pid)
         if node.file:  # the kernel releases a handle only after its last read
             node.file.close()
-        if node.source and node.unchecked:
-            self._unchecked[node.id] = node.source
+        if node.bad_pages:  # no read has shown that an open reached the kernel, and dropped them
+            self._remember(node.id, _lost(file.digest))
+        elif node.source and node.unchecked:
+            self._remember(node.id, node.source)
         else:
             self._node_notes.drop(node.id)
+
+    def _remember(self, node_id: int, source: Blob) -> None:
+        self._unchecked[node_id] = source
+        self._node_notes.put(node_id, OpenNode(node_id, source=source).note())
+
+    def _forget(self, anchor: int) -> None:
+        """The kernel has let go of its nodes, and of their pages."""
+        for number in [number for number in self._unchecked if anchor_of(number) == anchor]:
+            del self._unchecked[number]
+            self._node_notes.drop(number)
 
     def _spoil(self, blob: Blob) -> None:
         """An unchecked copy is about to go. The next daemon could take another for it."""
         sources = {number: node.source for number, node in self._open.items()} | self._unchecked
         for number, source in sources.items():
             if source is blob:
-                backing = self._open[number].backing if number in self._open else None
-                self._node_notes.put(number, NodeNote(backing, True, True, False))
+                node = self._open.get(number) or OpenNode(number)
+                node.file = None  # or its handles would keep the space
+                self._node_notes.put(number, NodeNote(node.backing, True, True, False))
 
     def _take_over(self) -> None:
         """Hold again what was open, and finish the closes that the last daemon had begun."""
@@ -154,12 +173,30 @@ class Handles:
             if not self._reopen(handle_id, opened, notes[opened.node]):
                 self.withdraw(handle_id)
         for number in notes.keys() - self._open.keys():
-            if self._reopen(0, HandleNote(number, 0, 0), notes[number]):
+            note, digest = notes[number], self._digest(number)
+            if note.backing and self._reopen(0, HandleNote(number, 0, 0), note):
                 self.remove(0)
-            else:  # the kernel has forgotten the node, and its pages with it
+            elif note.backing:
+                self._passthrough.close(note.backing)
                 self._node_notes.drop(number)
-                if backing := notes[number].backing:
-                    self._passthrough.close(backing)
+            elif digest and (source := self._source(digest, note, closed=True)):
+                self._remember(number, source)
+            else:
+                self._node_notes.drop(number)
+
+    def _digest(self, node_id: int) -> Digest | None:
+        """None if the kernel has forgotten the node, and its pages with it."""
+        with suppress(Stale):
+            anchor, item = self._nodes.find(node_id)
+            return anchor.revision and self._tree.listing(anchor.revision).items[item].digest
+        return None
+
+    def _source(self, digest: Digest, note: NodeNote, *, closed: bool) -> Blob | None:
+        """The unchecked copy that the node's pages came from, if any."""
+        blob = self._tree.cache.store.intact(digest)
+        if note.spoiled or (note.unchecked and not blob) or (note.bad_pages and closed):
+            return _lost(digest)
+        return blob if blob and note.unchecked and not blob.verified else None
 
     def _reopen(self, handle_id: int, opened: HandleNote, note: NodeNote) -> bool:
         reader = None
@@ -171,14 +208,14 @@ class Handles:
         if not (node := self._open.get(opened.node)):
             node = OpenNode(opened.node, backing=note.backing, bad_pages=note.bad_pages)
             self._open[node.id] = node
-            blob = self._tree.cache.store.intact(reader.file.digest)
-            if note.spoiled or (note.unchecked and not blob) or (note.bad_pages and not handle_id):
-                node.source = Blob.partial(reader.file.digest, "", b"")
-                node.source.discarded = True
+            source = self._source(reader.file.digest, note, closed=False)
+            whole = reader.blob if reader.blob and reader.blob.verified else None
+            if source and source.discarded:
+                node.source = source
                 self._node_notes.put(node.id, node.note())
             elif node.backing:
-                node.source = blob if blob and blob.verified else None
-            elif blob and (blob.verified or note.unchecked):
+                node.source = whole
+            elif blob := source or whole:
                 node.read_from(blob)
         node.handles += 1
         self.by_id[handle_id] = Handle(node, reader, reader.file.digest.size, opened.pid)
@@ -195,6 +232,13 @@ class Handles:
     def _is_locked(self, node: OpenNode) -> bool:
         """Locks belong to a node, so a locked file stays on the one that it has."""
         return f"{self._lock_prefix}{inode_number(node.id)} " in Path("/proc/locks").read_text()
+
+
+def _lost(digest: Digest) -> Blob:
+    """Stands for a copy that was thrown away unchecked."""
+    blob = Blob.partial(digest, "", b"")
+    blob.discarded = True
+    return blob
 
 
 def _spoiled() -> Corrupt:

@@ -10,6 +10,7 @@ variant out.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -28,6 +29,10 @@ _Key = tuple[TreePath, str, bytes | None]
 
 def inode_number(node: int) -> int:
     return node if node == ROOT_ID else node - node % VARIANTS
+
+
+def anchor_of(node: int) -> int:
+    return node >> _ANCHOR_SHIFT
 
 
 class Stale(Exception):
@@ -66,6 +71,7 @@ def _key(place: Place) -> _Key:
 
 class Nodes:
     def __init__(self, catalog: Catalog, journal: Journal) -> None:
+        self.on_forget: Callable[[int], None] = lambda _: None  # an anchor's id
         self._catalog = catalog
         self._notes: Notes[int, _Note] = journal.notes("anchors", _Note)
         self._counts: Notes[int, int] = journal.notes("lookups", int)
@@ -82,10 +88,11 @@ class Nodes:
                 self._add(Anchor(number, self._place(note), note.pending, counts[number]))
             else:
                 self._notes.drop(number)
+        self._prune_variants()
 
     def find(self, node: int) -> tuple[Anchor, int]:
         """The node's anchor and item."""
-        if anchor := self._by_id.get(node >> _ANCHOR_SHIFT):
+        if anchor := self._by_id.get(anchor_of(node)):
             return anchor, node % (1 << _ANCHOR_SHIFT) >> _ITEM_SHIFT
         raise Stale
 
@@ -108,6 +115,10 @@ class Nodes:
     def settle(self, anchor: Anchor, place: Place) -> None:
         if place.is_file:
             raise Stale
+        if (
+            self._by_id.get(anchor.id) is not anchor
+        ):  # the last daemon answered, and it is forgotten
+            raise Stale
         if anchor.pending:
             del self._pending[anchor.place.path]
             anchor.pending, anchor.place = False, place
@@ -127,12 +138,12 @@ class Nodes:
             self._variant_notes.put(base, self.variants[base])
 
     def looked_up(self, node: int) -> None:
-        anchor = self._by_id[node >> _ANCHOR_SHIFT]
+        anchor = self._by_id[anchor_of(node)]
         anchor.lookups += 1
         self._changed.add(anchor)
 
     def forget(self, node: int, count: int) -> None:
-        if anchor := self._by_id.get(node >> _ANCHOR_SHIFT):
+        if anchor := self._by_id.get(anchor_of(node)):
             anchor.lookups -= count
             self._changed.add(anchor)
 
@@ -174,6 +185,14 @@ class Nodes:
             del self._pending[anchor.place.path]
         elif self._by_key.get(key := _key(anchor.place)) is anchor:
             del self._by_key[key]
+        if anchor.revision and not anchor.place.path:
+            self._prune_variants()
+            self.on_forget(anchor.id)
+
+    def _prune_variants(self) -> None:
+        for base in [base for base in self.variants if anchor_of(base) not in self._by_id]:
+            del self.variants[base]
+            self._variant_notes.drop(base)
 
     def _note(self, anchor: Anchor) -> None:
         place, facts = anchor.place, None

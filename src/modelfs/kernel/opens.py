@@ -38,12 +38,13 @@ class OpenNode:
         return NodeNote(self.backing, self.unchecked, self.spoiled, self.bad_pages)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Handle:
     node: OpenNode
     reader: Reader
     size: int
     pid: int
+    closed: bool = False  # a read that the last daemon answered may be served again after that
 
 
 class NodeNote(msgspec.Struct, array_like=True, gc=False):

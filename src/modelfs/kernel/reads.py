@@ -83,7 +83,8 @@ class Reads:
         self._relay.reply(unique, data)
 
     def _fail(self, unique: int, handle: Handle, exception: Exception) -> None:
-        error, path = as_error(exception), handle.reader.file.path
-        self._failures.log(path, error, errno.EIO)
-        self._failures.remember(path, error)
+        if not handle.closed:
+            error, path = as_error(exception), handle.reader.file.path
+            self._failures.log(path, error, errno.EIO)
+            self._failures.remember(path, error)
         self._relay.reply(unique, error=errno.EIO)

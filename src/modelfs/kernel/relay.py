@@ -90,8 +90,8 @@ class Relay:
     def _take_over(self) -> None:
         """Queue what the last daemon left. It may have answered some, and then nobody waits."""
         length, opcode, unique, *_ = IN_HEADER.unpack_from(self._inbox)
-        if length and opcode not in (*_UNANSWERED, wire.INTERRUPT):
-            self._requests.put(unique, bytes(self._inbox[:length]))
+        if length and opcode != wire.INTERRUPT:
+            self._keep(unique, opcode, self._inbox[:length])
         granted = self._hooks.granted()
         for unique, request in reversed(self._requests.read().items()):
             if handle := granted.get(unique):
@@ -130,7 +130,10 @@ class Relay:
             with self._listening:
                 while not (read := self._take_request()):
                     pass
-            self._hooks.read(*read)
+            try:
+                self._hooks.read(*read)
+            except Stale:  # the last daemon answered it, and the kernel has let go of the node
+                self.reply(read[0], error=errno.ESTALE)
 
     def _take_request(self) -> _Read | None:
         """Deal with the next request, unless it is a read: then return that."""
@@ -160,8 +163,7 @@ class Relay:
             elif opcode == wire.GETXATTR and not wire.asks_our_xattr(request[:length]):
                 self.reply(unique, error=errno.ENODATA)
             else:
-                if opcode not in _UNANSWERED:
-                    self._requests.put(unique, request[:length].tobytes())
+                self._keep(unique, opcode, request[:length])
                 if opcode == wire.READ:
                     return unique, node, pid, handle, offset, size
                 if opcode == wire.READDIRPLUS:
@@ -173,10 +175,15 @@ class Relay:
         except Stale:
             self.reply(unique, error=errno.ESTALE)
         except (trio.RunFinishedError, ConnectionError):
+            self._keep(unique, opcode, request[:length])  # the next thread overwrites the inbox
             raise trio.RunFinishedError from None
         except Exception as error:
             self.reply(unique, error=as_error(error).errno)
         return None
+
+    def _keep(self, unique: int, opcode: int, request: memoryview) -> None:
+        if opcode not in _UNANSWERED:
+            self._requests.put(unique, request.tobytes())
 
     def _answer_open(self, unique: int, handle: int) -> None:
         is_text = handle == wire.TEXT_HANDLE
