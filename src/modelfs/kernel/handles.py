@@ -188,7 +188,8 @@ class Handles:
         """None if the kernel has forgotten the node, and its pages with it."""
         with suppress(Stale):
             anchor, item = self._nodes.find(node_id)
-            return anchor.revision and self._tree.listing(anchor.revision).items[item].digest
+            if anchor.revision:
+                return self._tree.listing(anchor.revision).items[item].digest
         return None
 
     def _source(self, digest: Digest, note: NodeNote, *, closed: bool) -> Blob | None:
