@@ -15,12 +15,14 @@ from .commands import measure_commands
 from .contenders import CONTENDERS, MODELFS, MODELFS_SERVED, MOUNTS, PEER_SECONDS, RCLONES, Arena
 from .engines import measure_engines
 from .eviction import measure_eviction
+from .fleet import measure_fleet
 from .header import measure_header
 from .importing import measure_import
 from .models import Model, write_model
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
+from .stores import measure_stores
 from .telemetry import measure_telemetry
 from .waiters import measure_waiters
 from .warm import measure_warm
@@ -33,6 +35,8 @@ SECTIONS = (
     "header",
     "engines",
     "waiters",
+    "fleet",
+    "stores",
     "telemetry",
     "import",
     "eviction",
@@ -68,7 +72,7 @@ def _run(options: argparse.Namespace) -> list[Target]:
         for number, (mib, shards) in enumerate(options.shapes):
             if number and not options.all_shapes:
                 names = [name for name in names if name == MODELFS]
-                sections &= {"cold", "warm", "by-name"}
+                sections &= {"cold", "warm", "by-name", "stores"}
             if not names or not sections:
                 break
             model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
@@ -106,8 +110,12 @@ def _measure(
         targets += measure_engines(
             arena, model, options.patterns, options.repeats, options.warm_repeats
         )
+    if "fleet" in sections and MODELFS in names:
+        targets += measure_fleet(arena, model.size, names)
     if "waiters" in sections and MODELFS in names:
         targets += measure_waiters(arena, model, options.waiters, options.repeats)
+    if "stores" in sections and MODELFS in names:
+        targets += measure_stores(arena, model, names, options.repeats)
     if "telemetry" in sections and MODELFS in names:
         measure_telemetry(arena, model, options.repeats)
     if "import" in sections and MODELFS in names:

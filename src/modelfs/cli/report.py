@@ -3,8 +3,9 @@
 import click
 import msgspec
 
+from modelfs import targets
 from modelfs.cli import output
-from modelfs.cli.options import json_option, target_argument
+from modelfs.cli.options import complete_target, json_option, target_argument
 from modelfs.control import client, messages
 from modelfs.targets import Target
 from modelfs.units import format_size
@@ -53,6 +54,7 @@ def status(as_json: bool) -> None:
         ("mount", state.mount),
         ("daemon", f"modelfs {state.version}, pid {state.pid}"),
         ("hub", f"{state.endpoint} (offline)" if state.offline else state.endpoint),
+        *([("shared", _shared(state.shared))] if state.shared else []),
         ("read path", f"{state.read_path}: {state.read_path_reason}"),
         ("cache", state.cache_dir),
         ("used", f"{use}, with {format_size(state.reserved)} open or pinned"),
@@ -72,6 +74,11 @@ def _pins(pins: list[messages.ConfigPin]) -> list[tuple[str, str]]:
     left = [pin for pin in pins if pin.state != "pinned"]
     rows = [("config pins", f"{len(pins) - len(left)} of {len(pins)} pinned")] if pins else []
     return rows + [("", f"{pin.target}: {pin.error or pin.state}") for pin in left]
+
+
+def _shared(shared: messages.Shared) -> str:
+    doing = f"{output.count(shared.uploading, 'upload')} queued" if shared.publish else "read only"
+    return ", ".join(filter(None, [shared.url, doing, shared.error]))
 
 
 def _transfer(transfer: messages.Transfer) -> str:
@@ -98,11 +105,14 @@ def why(target: Target, as_json: bool) -> None:
 
 
 @click.command()
-@target_argument
+@click.argument("text", metavar="TARGET", shell_complete=complete_target)
 @click.option("--named", is_flag=True, help="End in a unique folder name, with the model's in it.")
 @json_option
-def path(target: Target, named: bool, as_json: bool) -> None:
-    """Print a model's or an engine's path in the mount."""
+def path(text: str, named: bool, as_json: bool) -> None:
+    """Print a target's path in the mount, or a local path as it is."""
+    if targets.is_local(text):
+        return output.path(as_json, {"path": text}, text)
+    target = targets.parse(text)
     daemon = client.find(target.mount)
     place = daemon.call(messages.Locate(target.path), messages.Location)
     found = daemon.path_of(place, named)

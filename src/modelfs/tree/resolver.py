@@ -6,10 +6,11 @@ import trio
 
 from modelfs import names
 from modelfs.cache.catalog import Catalog, Ref, Revision
-from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision
+from modelfs.errors import Denied, ModelfsError, NoSuchRepo, NoSuchRevision, Offline, Unavailable
 from modelfs.flights import Flights
 from modelfs.origins.hub import Head, Hub
 from modelfs.recent import Recent
+from modelfs.shared.directory import Directory
 from modelfs.tree.policy import Policy
 
 _REMEMBER_MISS = 60  # seconds
@@ -18,9 +19,17 @@ _REMEMBER_HEAD = 3  # from finding that a repo exists to entering its default br
 
 
 class Resolver:
-    def __init__(self, hub: Hub, catalog: Catalog, policy: Policy, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        directory: Directory,
+        catalog: Catalog,
+        policy: Policy,
+        nursery: trio.Nursery,
+    ) -> None:
         self._policy = policy
         self._hub = hub
+        self._directory = directory
         self._catalog = catalog
         self._heads = Flights[Head](nursery)
         self._revisions = Flights[Revision](nursery)
@@ -61,10 +70,13 @@ class Resolver:
             self._fresh.put((name.lower(), names.DEFAULT_REV), head, _REMEMBER_HEAD)
         except NoSuchRevision:
             pass
+        except (Offline, Unavailable):
+            if not await self._directory.has_repo(name):
+                raise
         self._existing.put(name.lower(), True, 3600)
 
     async def head(self, name: str, rev: str) -> Head:
-        """Ask the Hub."""
+        """Ask the Hub, or the shared tier if the Hub is away."""
         return await self._heads.join((name.lower(), rev), lambda: self._head(name, rev)).result()
 
     async def revision(self, head: Head) -> Revision:
@@ -100,7 +112,7 @@ class Resolver:
         self._notice_new_token()
         self._policy.require_name(name)
         try:
-            head = await self._hub.head(name, rev)
+            head = await self._directory.head(name, rev)
         except ModelfsError as error:
             self._note_miss(name, rev, error)
             raise
@@ -110,7 +122,7 @@ class Resolver:
 
     async def _list(self, key: str, head: Head) -> Revision:
         async def work() -> Revision:
-            listing = await self._hub.listing(head.repo, head.commit)
+            listing = await self._directory.listing(head)
             if listing.masked:
                 self._masked.put(key, True, 10)
             return await self._catalog.add(key, head.restricted, head.modified, listing)
