@@ -4,7 +4,9 @@ import os
 import shutil
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from modelfs import processes
 from tests.support.kept import journal_of, notes, unanswered
@@ -52,7 +54,7 @@ class Rest:
         counts = notes(fs, "requests", "handles", "mapped", "fills")
         return cls(
             memory=int(processes.status(fs.pid)["RssAnon"].split()[0]) * 1024,
-            descriptors=sum(not _is_socket(fs.pid, n) for n in os.listdir(f"/proc/{fs.pid}/fd")),
+            descriptors=_descriptors(fs.pid),
             journal=os.fstat(journal_of(fs)).st_blocks * 512,
             notes={name: count for name, count in counts.items() if count},
             held={name: count for name, count in held.items() if count},
@@ -60,9 +62,12 @@ class Rest:
         )
 
 
-def _is_socket(pid: int, number: str) -> bool:
-    """Idle connections to the origin stay in their pool."""
-    try:
-        return os.readlink(f"/proc/{pid}/fd/{number}").startswith("socket:")
-    except FileNotFoundError:
-        return True
+def _descriptors(pid: int) -> int:
+    """Bar connections to the origin, which stay in their pool."""
+    lines = Path("/proc/net/unix").read_bytes().splitlines()
+    local, count = {b"socket:[%s]" % line.split()[6] for line in lines[1:]}, 0
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            target = os.readlink(bytes(link))
+            count += target in local or not target.startswith(b"socket:")
+    return count

@@ -68,6 +68,10 @@ class Killer:
         self._fs, self._dice = fs, random.Random(seed)
         self._start_up = 1.0
 
+    @property
+    def kills(self) -> int:
+        return self.ends.total() - self.ends["SIGUSR2"]
+
     def strike(self) -> None:
         """End the daemon, and return when another is ready."""
         turn = self.ends.total()

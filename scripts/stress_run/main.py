@@ -39,7 +39,7 @@ class Verdicts:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Needs root and fio. Exits 0 only if all pass.")
-    parser.add_argument("--kills", type=int, default=100, help="ends of the daemon (100)")
+    parser.add_argument("--kills", type=int, default=100, help="SIGKILLs, beside restarts (100)")
     parser.add_argument("--readers", type=int, default=64, help="reading processes (64)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-passthrough", action="store_true")
@@ -79,7 +79,7 @@ def _run(options: argparse.Namespace, root: Path, verdicts: Verdicts) -> None:
         (weather := Weather(hub, models, options.seed)).start()
         crowd.start()
         killer, dice = Killer(fs, options.seed), random.Random(options.seed)
-        while killer.ends.total() < options.kills and crowd.longest_wait() < world.PATIENCE:
+        while killer.kills < options.kills and crowd.longest_wait() < world.PATIENCE:
             time.sleep(dice.uniform(0.1, 3))
             killer.strike()
         time.sleep(3)  # the last daemon too must have something to give back

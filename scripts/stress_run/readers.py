@@ -60,7 +60,6 @@ class Readers:
         return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
     def _work(self, number: int, seed: int) -> None:
-        os.nice(10)
         dice, parent = random.Random(f"{seed} {number}"), os.getppid()
         with (self._folder / f"reader-{number}").open("w", buffering=1) as log:
             while self._state.value < 2 and os.getppid() == parent:
