@@ -80,8 +80,10 @@ def _run(options: argparse.Namespace, root: Path, verdicts: Verdicts) -> None:
         crowd.start()
         killer, dice = Killer(fs, options.seed), random.Random(options.seed)
         while killer.kills < options.kills and crowd.longest_wait() < world.PATIENCE:
-            time.sleep(dice.uniform(0.1, 3))
-            killer.strike()
+            time.sleep(dice.uniform(0.1, 2))
+            # A slow call gets one daemon's whole attention: a kill might be what ends a hang.
+            if crowd.longest_wait() < world.PATIENCE / 3:
+                killer.strike()
         time.sleep(3)  # the last daemon too must have something to give back
         ended = crowd.finish()
         print(f"faults: {dict(weather.clear())}; builds: {builds(fs)}")

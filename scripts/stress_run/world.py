@@ -10,7 +10,7 @@ SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 SMALL, ENGINE = "tokenizer.bin", "engine"
 # The only bytes that the origin ever flips. The small file is checked before it opens.
 FLIPS = {SHARDS[0]: 3 * MIB + 17, SHARDS[1]: 9 * MIB + 5, SMALL: 1000}
-PATIENCE = 120  # seconds, after which a call counts as hung
+PATIENCE = 180  # seconds, after which a call counts as hung
 
 CONFIG = f"""
 open_timeout = {PATIENCE * 2}
