@@ -160,6 +160,7 @@ class Download:
                 event.set()
 
     def failed(self, error: ModelfsError, final: bool = False) -> None:
+        error.__traceback__ = error.__context__ = None  # their frames would keep a deleted file
         now = time.monotonic()
         if now >= self._retry_at:  # requests that fail together count once
             self._failures += 1

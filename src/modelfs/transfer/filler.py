@@ -83,7 +83,7 @@ class Filler:
                 "the bytes from the origin do not match the file's digest",
                 "open it again; if this repeats, check the mirror or proxy",
             )
-        attempt.blob.verified = True
+        self._cache.store.approve(attempt.blob)
         download.route.verified()
         download.progressed()
         download.wake_all()
