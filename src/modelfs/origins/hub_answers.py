@@ -1,9 +1,9 @@
-"""What the Hub's refusals mean."""
+"""What the Hub's answers mean."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
-from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
@@ -21,6 +21,14 @@ GATED = Denied(
     "the repo is gated, and the daemon has no token that was granted access",
     f"accept the model's terms on the Hub, and {SET_TOKEN}",
 )
+
+
+@dataclass(frozen=True)
+class Head:
+    repo: str  # as the Hub spells it
+    commit: str
+    restricted: bool
+    modified: float
 
 
 def refusal(status: int, headers: Mapping[str, str], *, content: bool) -> ModelfsError:
@@ -67,6 +75,8 @@ def refusal(status: int, headers: Mapping[str, str], *, content: bool) -> Modelf
 
 def retry_after(headers: Mapping[str, str]) -> float:
     """Seconds that the server asks us to wait, up to an hour."""
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
     if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
         return min(limit.reset_in_seconds + 1, 3600)
     with suppress(InvalidHeader):

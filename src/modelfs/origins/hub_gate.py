@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from huggingface_hub import constants, get_token
+import huggingface_hub
+from huggingface_hub import constants
 
 from modelfs.errors import BadInput, Denied, ModelfsError, Offline, Unavailable
 from modelfs.origins.http import origin_of
@@ -64,10 +65,11 @@ class Gate:
         return error
 
     def token(self) -> str:
+        """For worker threads: the first call loads most of huggingface_hub."""
         if self._replacement is not None:
             return self._replacement
         try:
-            return clean_token(get_token() or "")
+            return clean_token(huggingface_hub.get_token() or "")
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", "it is not UTF-8 text")
             raise Denied(f"the daemon cannot read its token file: {reason}") from None
@@ -77,10 +79,11 @@ class Gate:
         folder = os.environ.get("CREDENTIALS_DIRECTORY")
         if os.environ.get("HF_TOKEN") or os.path.dirname(constants.HF_TOKEN_PATH) != folder:
             return False
-        earlier = None
-        with suppress(Denied):
-            earlier = self.token()
-        self._replacement = token
+        earlier, self._replacement = self._replacement, token
+        if earlier is None:  # not by `token`, as this runs in the event loop
+            with suppress(OSError, UnicodeError, Denied):
+                file = Path(constants.HF_TOKEN_PATH)
+                earlier = clean_token(file.read_text()) if file.exists() else ""
         return token != earlier
 
     def secrets(self) -> list[Path]:
