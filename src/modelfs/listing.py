@@ -2,7 +2,9 @@
 
 import hashlib
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterable
+from operator import attrgetter
 
 import msgspec
 
@@ -15,6 +17,8 @@ MAX_PATH = 2048
 MAX_NAME = 255
 ROOT = 0
 
+_PATH = attrgetter("path")
+
 
 class Item(msgspec.Struct, frozen=True, gc=False):
     path: str
@@ -26,7 +30,7 @@ class Listing:
     """Items are numbered by path alone, so the same commit always gets the same numbers."""
 
     def __init__(self, files: Iterable[Item]) -> None:
-        self.files = sorted(files, key=lambda file: file.path)
+        self.files = sorted(files, key=_PATH)
         self.items = [Item("")]
         self.children: dict[int, dict[str, int]] = {ROOT: {}}
         for file in self.files:
@@ -37,13 +41,14 @@ class Listing:
     def _add(self, file: Item) -> None:
         parts = file.path.split("/")
         if not is_safe_path(file.path):
-            raise Corrupt(f"the path {file.path[:200]!r}")
-        folder = self.children[ROOT]
-        for depth, part in enumerate(parts[:-1], 1):
+            raise Corrupt(f"{_fault(file.path)} {file.path[:200]!r}")
+        folder, end = self.children[ROOT], 0
+        for part in parts[:-1]:
+            end += len(part) + 1
             if part not in folder:
                 folder[part] = len(self.items)
                 self.children[len(self.items)] = {}
-                self.items.append(Item("/".join(parts[:depth])))
+                self.items.append(Item(file.path[: end - 1]))
             if folder[part] not in self.children:
                 raise Corrupt(f"{part!r} as both a file and a folder")
             folder = self.children[folder[part]]
@@ -56,6 +61,16 @@ class Listing:
 
     def is_folder(self, number: int) -> bool:
         return number in self.children
+
+    def below(self, number: int) -> list[Item]:
+        """The file, or every file in the folder and its folders."""
+        item = self.items[number]
+        if not self.is_folder(number):
+            return [item]
+        if number == ROOT:
+            return self.files
+        start, end = (bisect_left(self.files, item.path + mark, key=_PATH) for mark in "/0")
+        return self.files[start:end]  # "0" is the character after "/"
 
     def find(self, parts: Iterable[str], start: int = ROOT) -> int | None:
         number = start
@@ -80,6 +95,15 @@ class Listing:
     def unpack(cls, packed: bytes) -> "Listing":
         rows = msgspec.msgpack.decode(zlib.decompress(packed), type=list[tuple[str, int, str]])
         return cls(Item(path, size, Digest(key) if key else None) for path, size, key in rows)
+
+
+def _fault(path: str) -> str:
+    encoded = path.encode(errors="replace")
+    if len(encoded) > MAX_PATH:
+        return f"a path over {MAX_PATH:,} bytes,"
+    if max(map(len, encoded.split(b"/"))) > MAX_NAME:
+        return f"a name over {MAX_NAME} bytes in"
+    return "the path"
 
 
 def is_safe_path(path: str) -> bool:

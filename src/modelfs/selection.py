@@ -2,8 +2,9 @@
 
 import glob
 import re
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -123,17 +124,36 @@ def format_of(path: str) -> str | None:
 
 
 def siblings(path: str, paths: Iterable[str]) -> list[str]:
-    """The other shards of the set that `path` is in, from the next one on and round again."""
+    """As `Shards.after`, for one question."""
     if not (shard := _split_shard(path)):
         return []
-    before, number, after = shard
-    others = []
-    for other in paths:
-        if other != path and other.startswith(before) and other.endswith(after):
-            digits = other[len(before) : len(other) - len(after)]
-            if digits.isdecimal():
-                others.append((int(digits) < number, int(digits), other))
-    return [other for _, _, other in sorted(others)]
+    return list(Shards(other for other in paths if other.startswith(shard[0])).after(path))
+
+
+class Shards:
+    """The sets of shards among some paths."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._sets = defaultdict[tuple[str, str], list[tuple[int, str]]](list)
+        for path in paths:
+            if shard := _split_shard(path):
+                self._sets[shard[0], shard[2]].append((shard[1], path))
+        for members in self._sets.values():
+            members.sort()
+
+    def after(self, path: str) -> Iterator[str]:
+        """The other shards of the set that `path` is in, from the next one on and round again."""
+        if shard := _split_shard(path):
+            members = self._sets.get((shard[0], shard[2]), [])
+            start = bisect_left(members, (shard[1], ""))
+            for at in range(start - len(members), start):
+                if members[at][1] != path:
+                    yield members[at][1]
+
+
+def set_of(path: str) -> tuple[str, str] | None:
+    """What all shards of a set have before and after their numbers."""
+    return (shard[0], shard[2]) if (shard := _split_shard(path)) else None
 
 
 def _split_shard(path: str) -> tuple[str, int, str] | None:

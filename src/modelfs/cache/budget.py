@@ -88,9 +88,9 @@ class Budget:
 
     def first_to_go(self, entries: Iterable[Entry]) -> list[Entry]:
         def facts(entry: Entry) -> worth.Facts:
-            size = max(1, self._entries.cached(entry))
-            seconds = size / self.link_rate if entry.seconds is None else entry.seconds
-            return worth.Facts(entry.last_used, size, seconds)
+            if entry.seconds is None:  # only the rate counts, so a model's files need no sum
+                return worth.Facts(entry.last_used, 1, 1 / self.link_rate)
+            return worth.Facts(entry.last_used, max(1, self._entries.cached(entry)), entry.seconds)
 
         ordered = worth.order(entries, time.time(), facts)
         return sorted(ordered, key=lambda entry: entry.key in self.uploading)

@@ -1,11 +1,11 @@
 """What the host knows of repos, kept so that cached models need no network."""
 
-import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import unquote
 
 from modelfs.cache.budget import Budget
@@ -13,13 +13,12 @@ from modelfs.cache.entries import Entries
 from modelfs.cache.index import Index
 from modelfs.cache.objects import ObjectIndex
 from modelfs.cache.schema import seal
+from modelfs.cache.unpacked import Unpacked
 from modelfs.errors import ModelfsError
 from modelfs.listing import Listing
 from modelfs.names import ENGINES, MODELS, STORES, abbreviates
 
 MAX_UNUSED = 1000  # revisions remembered with none of their files cached
-
-_unpack = functools.lru_cache(maxsize=32)(Listing.unpack)
 
 
 def engine_key(engine: str, build: str) -> str:
@@ -101,10 +100,12 @@ class Catalog:
         self.revisions: dict[str, Revision] = {}
         self.refs: dict[str, dict[str, Ref]] = {}  # by lower-case name, then rev
         self.repos: dict[str, dict[str, Revision]] = {}  # by lower-case id, then the key's rest
+        self.owners: dict[str, dict[str, None]] = {}  # the keys of `repos`, by their first part
         self.objects = ObjectIndex[Revision](index)
         # A forgotten revision may still be somebody's working directory or bind mount.
         self._alive = weakref.WeakValueDictionary[str, Revision]()
         self.on_restrict: Callable[[str, str, bool], None] = lambda *_: None
+        self._unpacked = Unpacked()
         self._index = index
         self._entries = entries
         self._budget = budget
@@ -122,7 +123,7 @@ class Catalog:
                 self._register_ref(Ref(name, rev, revision, checked, newer))
 
     def listing(self, revision: Revision) -> Listing:
-        return _unpack(self.packed(revision))
+        return self._unpacked.get(revision.key, self.packed(revision))
 
     def ref(self, name: str, rev: str) -> Ref | None:
         return self.refs.get(name.lower(), {}).get(rev)
@@ -153,6 +154,7 @@ class Catalog:
             known = self.revisions.get(key) or self._alive.get(key)
             revision = known or Revision(key, restricted, modified, listing.size)
             revision.packed, revision.size, revision.imported = packed, listing.size, imported
+            self._unpacked.put(key, packed, listing)
             if key not in self.revisions:  # it has had no news since it was forgotten
                 revision.restricted = restricted
             self._prune()
@@ -218,8 +220,11 @@ class Catalog:
         self.packed(revision)
         self._alive[revision.key] = self.revisions.pop(revision.key)
         self._note_use(revision.key)
+        self._unpacked.drop(revision.key)
         if revision.is_model:
-            _remove(self.repos, revision.repo.lower(), revision.key.partition("@")[2])
+            _remove(self.repos, repo := revision.repo.lower(), revision.key.partition("@")[2])
+            if repo not in self.repos:
+                _remove(self.owners, repo.partition("/")[0], repo)
         elif path := revision.object_path:
             self.objects.remove(path, revision)
         if revision.imported:
@@ -243,7 +248,8 @@ class Catalog:
         self._note_use(revision.key)
         repo, _, version = revision.key.partition("@")
         if repo[0] != "/":
-            self.repos.setdefault(repo.lower(), {})[version] = revision
+            self.repos.setdefault(repo := repo.lower(), {})[version] = revision
+            self.owners.setdefault(repo.partition("/")[0], {})[repo] = None
         elif path := object_path(repo):
             self.objects.add(path, revision)
 
@@ -272,9 +278,7 @@ class Catalog:
             self.forget(self.revisions[next(iter(self._unused))])
 
 
-def _remove(
-    table: dict[str, dict[str, Ref]] | dict[str, dict[str, Revision]], outer: str, inner: str
-) -> None:
+def _remove(table: dict[str, dict[str, Any]], outer: str, inner: str) -> None:
     del table[outer][inner]
     if not table[outer]:
         del table[outer]

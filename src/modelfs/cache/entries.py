@@ -53,6 +53,7 @@ class Entries:
         self.protected: dict[Digest, int] = {}  # bytes of each file that eviction cannot get back
         self.reserved = 0  # their sum
         self.on_change: Callable[[str], None] = lambda _: None  # an entry came or went
+        self._maybe_safe: set[Entry] = set()  # pinned, imported or held
         self._departed = Recent[str, Entry]()
         self._store = store
         self._index = index
@@ -80,6 +81,7 @@ class Entries:
                 self._join(self._entry(UNCLAIMED), digest)
         for entry in list(self.by_key.values()):
             if entry.pinned:
+                self._maybe_safe.add(entry)
                 self._protect(entry)
             elif not entry.files:
                 self._drop_if_empty(entry)
@@ -152,6 +154,7 @@ class Entries:
 
     def pin(self, entry: Entry, pinned: bool) -> None:
         entry.pinned = pinned
+        self._note_safety(entry)
         self._save(entry)
         for digest in entry.files:
             self.reweigh(digest)
@@ -160,6 +163,7 @@ class Entries:
     def mark_imported(self, key: str, imported: bool) -> None:
         entry = self._entry(key)
         entry.imported = imported
+        self._note_safety(entry)
         if imported:
             return self._protect(entry)
         for digest in entry.files:
@@ -185,7 +189,7 @@ class Entries:
         blob = self._store.blobs.get(digest)
         if digest in self.held:
             self.protected[digest] = disk_cost(digest.size)
-        elif blob and any(entry.is_safe for entry in self.owners.get(digest, ())):
+        elif blob and self._has_safe_owner(digest):
             self.protected[digest] = blob.charged
         self.reserved += self.protected.get(digest, 0)
 
@@ -194,8 +198,20 @@ class Entries:
             if entry.last_used != entry.saved:
                 self._save(entry)
 
+    def _has_safe_owner(self, digest: Digest) -> bool:
+        """Thousands of revisions may share a file, or be pinned, so this looks at the fewer."""
+        owners = self.owners.get(digest, ())
+        suspects = owners if len(owners) < len(self._maybe_safe) else self._maybe_safe
+        return any(entry.is_safe and digest in entry.files for entry in suspects)
+
+    def _note_safety(self, entry: Entry) -> None:
+        if entry.pinned or entry.imported or entry.holds:
+            self._maybe_safe.add(entry)
+        else:
+            self._maybe_safe.discard(entry)
+
     def _reweigh_hold(self, hold: Hold) -> None:
-        entry = hold.entry
+        self._note_safety(entry := hold.entry)
         first_or_last = entry.seconds is not None and len(entry.holds) <= 1
         for digest in entry.files if first_or_last else [hold.digest]:
             self.reweigh(digest)

@@ -67,8 +67,10 @@ class Api:
 
 def _item(file: RepoFile) -> Item:
     size = file.lfs.size if file.lfs else file.size
-    if type(size) is not int or not 0 <= size <= MAX_SIZE:
+    if type(size) is not int or size < 0:
         raise Corrupt("an invalid size")
+    if size > MAX_SIZE:
+        raise Corrupt(f"a file over {MAX_SIZE >> 40} TiB, the most that modelfs takes")
     hexdigest = file.lfs.sha256 if file.lfs else file.blob_id
     if set(hexdigest) == {"*"}:  # a gated repo, listed without access
         return Item(file.path, size)

@@ -79,17 +79,18 @@ class Models:
         parts = [names.decode(part).lower() for part in path[1:]]
         found = set()
         if len(parts) < 2:
-            for revisions in self._catalog.repos.values():
-                revision = next(iter(revisions.values()))
+            repos = self._catalog.repos
+            for known in self._catalog.owners.get(parts[0], ()) if parts else repos:
+                revision = next(iter(repos[known].values()))
                 repo = revision.repo.split("/")
-                matches = [part.lower() for part in repo[: len(parts)]] == parts
-                if matches and len(repo) > len(parts) and (trusted or not revision.restricted):
+                if len(repo) > len(parts) and (trusted or not revision.restricted):
                     found.add(repo[len(parts)])
         name = "/".join(parts)
         refs = [ref for ref in self._catalog.refs.get(name, {}).values() if not ref.fixed]
         revs = {ref.rev: ref.revision for ref in refs}
+        named = set(revs.values())
         for revision in self._catalog.repos.get(name, {}).values():
-            if all(ref.revision is not revision for ref in refs):
+            if revision not in named:
                 revs[revision.commit] = revision
         found.update(names.encode(rev) for rev, r in revs.items() if trusted or not r.restricted)
         return Page.of(sorted(found))
