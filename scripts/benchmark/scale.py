@@ -20,6 +20,7 @@ from .workers import BenchmarkError
 
 MAX_RATIO = 15  # ten, and noise
 NOISE = 0.1  # seconds; a shorter time counts as this much in a ratio
+LEAST_LIMIT = 4 << 20
 UNCACHED = 100  # one file in this many is fetched by a case
 SPARSE_SHARE = 50 * 10**6  # bytes of the sparse file for each revision, so 500 GB in all
 
@@ -142,7 +143,7 @@ def _many_revisions(hub: Hub, cases: Cases, count: int) -> None:
     for command in ("ls", "status"):
         with cases.timing(f"`modelfs {command}`"):
             daemon.cli(command)
-    limit = daemon.json("status")["used"] * 3 // 4
+    limit = max(daemon.json("status")["used"] * 3 // 4, LEAST_LIMIT)
     with cases.timing("evict a quarter"):
         daemon.reload(f"limit = {limit}")
     files = {f"{number}.json": b"%05d" % number * 8000 for number in range(count // 20)}

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import trio
@@ -44,11 +45,13 @@ class Hub:
 
     async def _call(self, request: Callable[["Api"], T]) -> T:
         self.gate.check_online()
+        api = self._api or await self._in_thread(self._load)  # which is no wait for the Hub
         with trio.move_on_after(self._longest):
-            return await trio.to_thread.run_sync(
-                lambda: request(self._load()), abandon_on_cancel=True, limiter=self._threads
-            )
+            return await self._in_thread(partial(request, api))
         raise Unavailable("the Hub's answer does not end", CHECK_NETWORK)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     def _load(self) -> "Api":
         """At first need, since a start is a pause for readers and cached ones need no client."""
