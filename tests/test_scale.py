@@ -59,7 +59,7 @@ def test_many_revisions_are_listed_read_and_evicted_coldest_first(mount, hub):
     fs.replace(signal.SIGKILL)
     fs.cli("pin", repos[0])
     fs.reload(f"limit = {fs.json('status')['used'] * 3 // 4}")
-    left = {model["repo"] for model in fs.json("ls") if model["cached"]}
+    left = {model["repo"] for model in fs.json("ls") if model["cached"] == model["size"]}
     assert 1 < len(left) < REVISIONS
     assert left == {repos[0], *repos[REVISIONS - len(left) + 1 :]}
     for name in crowd.FILES:
