@@ -372,3 +372,33 @@ def test_dragonfly_is_told_the_digest_of_public_files_only(mount, hub):
         for passage in proxy.requests
         if passage.target.startswith(hub.cdn_url) or passage.headers[header]
     } == {(sha(WEIGHTS), None)}
+
+
+def test_a_file_that_has_rotted_in_the_cache_is_dropped_and_not_published(mount, host, bucket):
+    fs = mount(config="")
+    fs.cli("prefetch", REPO)
+    [cached] = fs.cache.rglob(KEY.rpartition("/")[2])
+    with cached.open("r+b") as file:
+        file.write(b"rot")
+    fs.reload(host(bucket, start=False).config)
+    published(fs)
+    assert KEY not in bucket
+    eventually(lambda: weights(fs) == sha(WEIGHTS))
+    eventually(lambda: KEY in bucket)
+    assert bucket.get(KEY) == WEIGHTS
+
+
+def test_a_tiers_folder_stays_out_of_the_mount_and_the_cache(mount):
+    fs = mount(config="")
+    for path, what in ((fs.path / "models/tier", "mount"), (fs.cache / "blobs", "cache")):
+        assert f"in the {what}" in fs.reload(f'[shared]\nurl = "{path}"', check=False).stderr
+
+
+def test_no_builder_reads_the_private_half_of_a_tiers_folder(mount, public_tmp):
+    (secret := public_tmp / "tier/v1/private/files/it").parent.mkdir(parents=True)
+    secret.write_text("secret")
+    (shown := public_tmp / "shown").write_text("shown")
+    script = f'cat {shown} {secret} > "$2/engine" || true'
+    builder = recipe("it", script, reads=[str(public_tmp)])
+    fs = mount(config=f'[shared]\nurl = "{public_tmp}/tier"\n{builder}')
+    assert (add(fs, "it") / "engine").read_text() == "shown"

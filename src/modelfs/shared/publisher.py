@@ -4,7 +4,9 @@ The queue is bounded, and the cache itself is its overflow: a sweep finds what i
 after a restart or a reload.
 """
 
-from collections.abc import Callable, Hashable
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,6 +14,7 @@ import trio
 
 from modelfs import names
 from modelfs.cache import Cache
+from modelfs.cache.blob import Blob
 from modelfs.cache.catalog import Revision
 from modelfs.cache.entries import Entry
 from modelfs.digest import Digest
@@ -23,8 +26,11 @@ from modelfs.shared.layout import Pointer
 from modelfs.shared.lease import Lease
 from modelfs.shared.shelf import Area, Shelf, Shelves
 
+log = logging.getLogger(__name__)
+
 MAX_QUEUED = 1024
 _LONGEST_PAUSE = 30  # seconds
+_OBJECTS = f"/{names.STORES}/"
 
 Upload = Callable[[Area], None]
 
@@ -77,6 +83,8 @@ class Publisher:
         if not shelf or not shelf.settings.publish:
             return
         for entry in reversed(entries.values()):
+            if entry.key.startswith(_OBJECTS):  # never published, and there may be millions
+                continue
             revision = self._cache.catalog.revisions.get(entry.key)
             if revision and (progress := self._progress_of(shelf, revision)):
                 refs = {ref: ref.checked for ref in revision.refs}
@@ -185,8 +193,13 @@ class Publisher:
         pause, area = 1, progress.area
         while self._progress.get(revision.key) is progress:
             try:
-                await self._upload(revision, area, upload, self._fresh if lease else self._backlog)
+                lane = self._fresh if lease else self._backlog
+                with nullcontext() if task == "names" else self._evicted_last(revision):
+                    await self._upload(revision, area, upload, lane)
             except copies.Moot:
+                break
+            except copies.Rotten as found:
+                self._drop(found.blob)
                 break
             except Exception as error:
                 area.shelf.complain(as_error(error))
@@ -204,18 +217,28 @@ class Publisher:
         progress.queued.discard(task)
         self._queued -= 1
 
+    def _drop(self, blob: Blob) -> None:
+        if not blob.discarded:
+            log.warning("dropped the corrupt file %s from the cache", blob.digest)
+            with suppress(OSError):  # on a read-only disk
+                self._cache.store.condemn(blob)
+
     async def _upload(
         self, revision: Revision, area: Area, upload: Upload, lane: trio.CapacityLimiter
     ) -> None:
+        async with lane:
+            # The repo may have been closed, or the config changed, during the wait.
+            shelf = self._shelves.current
+            if not shelf or shelf.area(revision.restricted) is not area:
+                raise copies.Moot
+            await trio.to_thread.run_sync(upload, area, abandon_on_cancel=True)
+
+    @contextmanager
+    def _evicted_last(self, revision: Revision) -> Iterator[None]:
         uploading = self._cache.budget.uploading
         uploading[revision.key] += 1
         try:
-            async with lane:
-                # The repo may have been closed, or the config changed, during the wait.
-                shelf = self._shelves.current
-                if not shelf or shelf.area(revision.restricted) is not area:
-                    raise copies.Moot
-                await trio.to_thread.run_sync(upload, area, abandon_on_cancel=True)
+            yield
         finally:
             uploading[revision.key] -= 1
             if not uploading[revision.key]:
