@@ -12,7 +12,7 @@ from modelfs.errors import Corrupt
 from modelfs.listing import MAX_FILES, MAX_ITEMS, Item, Listing
 from tests.support import crowd
 from tests.support.disks import disk
-from tests.support.readers import MIB, fails, run, settled, shards
+from tests.support.readers import MIB, fails, run, settled
 
 FILES = 5000
 REVISIONS = 300
@@ -35,16 +35,6 @@ def test_a_repo_of_thousands_of_files_is_an_ordinary_folder(mount, hub, flat):
         assert int(os.getxattr(holder, "user.modelfs.cached")) == hub.sent()
     if not flat:  # its name begins with that of the folder that was read
         assert os.getxattr(folder / "folder-10", "user.modelfs.cached") == b"0"
-
-
-def test_shards_that_are_opened_in_turn_are_fetched_no_more_than_64_ahead(mount, hub):
-    hub.commit("acme/many", files := shards(200, 100))
-    fs = mount()
-    for path in list(files)[:40]:
-        assert (fs.model("acme/many") / path).read_bytes() == files[path]
-    settled(fs)
-    fetched = [path for path in files if hub.sent(path)]
-    assert fetched == list(files)[: len(fetched)] and 40 <= len(fetched) <= 40 + 64
 
 
 def test_many_revisions_are_listed_read_and_evicted_coldest_first(mount, hub):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from modelfs import logs, mounts, notify
+from modelfs import logs, notify
 from modelfs.cache import Cache, open_cache
 from modelfs.config import SYSTEM_FILE
 from modelfs.control.commands import Commands
@@ -52,7 +52,6 @@ def run(mountpoint: Path, settings: Settings) -> None:
         journal = connection.journal if connection else Journal()
         point = connection.point if connection else Path(os.path.realpath(mountpoint))
         config = settings.load(journal, point)
-        _check_apart(point, config.cache_dir)
         hub = Hub(config)
         if not connection:
             device.prepare(point)
@@ -69,15 +68,6 @@ def run(mountpoint: Path, settings: Settings) -> None:
         raise error from error.__cause__
 
 
-def _check_apart(point: Path, cache_dir: Path) -> None:
-    """The daemon would wait for itself if it read its own mount."""
-    holder = mounts.mount_holding(cache_dir)
-    if cache_dir.is_relative_to(point) or (holder and holder.fs_type == mounts.FS_TYPE):
-        raise BadInput(f"the cache folder {cache_dir} is inside the mount", "choose one outside it")
-    if point.is_relative_to(cache_dir):
-        raise BadInput(f"the mount point {point} is inside the cache", "choose one outside it")
-
-
 async def _main(connection: Connection, settings: Settings, cache: Cache, hub: Hub) -> None:
     point, config = connection.point, settings.config
     with trio.open_signal_receiver(*SIGNALS) as signals:
@@ -91,7 +81,8 @@ async def _main(connection: Connection, settings: Settings, cache: Cache, hub: H
             tree.files.resume()
             nursery.start_soon(scheduler.run)
             nursery.start_soon(cache.mapped.run)
-            commands = Commands(tree, settings, partial(_state, point, session), nursery)
+            state = partial(_state, point, session)
+            commands = Commands(tree, settings, state, session.finish_releases, nursery)
             nursery.start_soon(Server(connection.control, tree.access).run, commands.answer)
             nursery.start_soon(_feed_watchdog)
             gc.freeze()  # what start-up made lives on, and would slow every collection

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -61,6 +60,15 @@ class Settings:
 
     def _parse(self, text: str) -> Config:
         found = config.parse(config.find(self._file), text, self._flags)
-        found.cache_dir = Path(os.path.realpath(found.cache_dir))
+        found.cache_dir = _apart(found.cache_dir, self._point)
         local_stores.check_apart(found, self._point)
         return found
+
+
+def _apart(cache_dir: Path, point: Path) -> Path:
+    """Its real path. The daemon would wait for itself if it so much as looked into its mount."""
+    if (real := local_stores.real_path(cache_dir, point)).is_relative_to(point):
+        raise BadInput(f"the cache folder {cache_dir} is inside the mount", "choose one outside it")
+    if point.is_relative_to(real):
+        raise BadInput(f"the mount point {point} is inside the cache", "choose one outside it")
+    return real

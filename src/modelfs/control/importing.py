@@ -10,7 +10,8 @@ from modelfs.cache import hashing
 from modelfs.cache.blob import disk_cost
 from modelfs.cache.intake import Intake, Tally
 from modelfs.control.import_channel import Channel
-from modelfs.control.import_messages import (
+from modelfs.control.lookup import require_trust
+from modelfs.control.messages.importing import (
     Import,
     Imported,
     ImportedModel,
@@ -18,7 +19,6 @@ from modelfs.control.import_messages import (
     Source,
     SourceFile,
 )
-from modelfs.control.lookup import require_trust
 from modelfs.control.server import Client
 from modelfs.digest import Digest
 from modelfs.errors import Corrupt, ModelfsError, as_error
@@ -90,6 +90,7 @@ class _Import:
         try:
             with closing(Intake(self._cache, self._client.pid, self._tally)) as intake:
                 try:
+                    self._require_allowed(source)
                     intake.expect(self._room_for(files.values()))
                 except ModelfsError as error:
                     failures.append(error)
@@ -107,6 +108,11 @@ class _Import:
                     await self._add(source, Listing(items))
         except Exception as error:
             self._skip(source.folder, as_error(error))
+
+    def _require_allowed(self, source: Source) -> None:
+        policy, listed = self._tree.policy, self._tree.imports.listed(source.repo, source.commit)
+        policy.require_name(source.repo)
+        policy.require_repo(listed.repo if listed else source.repo, private=False)
 
     def _vet(self, source: Source) -> dict[int, SourceFile]:
         """The files by position. Where the host has the Hub's listing, they must be its files."""
@@ -155,6 +161,8 @@ class _Import:
                 revision = await imports.add_snapshot(source.repo, source.commit, *facts)
             else:
                 revision = await imports.add_folder(source.repo, *facts)
+        if revision.restricted:
+            self._tree.engines.registry.close_those_of(revision)
         self._moved |= bool(before - {revision})
         refs = sorted({ref.rev for ref in revision.refs if not ref.fixed})
         size = len(listing.files), listing.size

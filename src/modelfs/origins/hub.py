@@ -28,7 +28,6 @@ class Hub:
         self.gate = Gate()
         self.files = HubFiles(self.gate, Http(config.stall_timeout, 2 * config.connections))
         self._config = config
-        self._longest = config.open_timeout + 2 * config.read_timeout
         self._threads = trio.CapacityLimiter(64)
         self._api: Api | None = None
         self._loading = threading.Lock()
@@ -46,7 +45,7 @@ class Hub:
     async def _call(self, request: Callable[["Api"], T]) -> T:
         self.gate.check_online()
         api = self._api or await self._in_thread(self._load)  # which is no wait for the Hub
-        with trio.move_on_after(self._longest):
+        with trio.move_on_after(self._config.open_timeout + 2 * self._config.read_timeout):
             return await self._in_thread(partial(request, api))
         raise Unavailable("the Hub's answer does not end", CHECK_NETWORK)
 

@@ -55,7 +55,7 @@ class Imports:
         self, repo: str, revs: list[str], listing: Listing, modified: float, public: bool
     ) -> Revision:
         """The caller holds the files. Its commit id comes from its content."""
-        key = f"{repo}@{listing.fingerprint()[:40]}"
+        key = f"{self._spelling(repo)}@{listing.fingerprint()[:40]}"
         revision = await self._add(key, listing, modified, public, "folder")
         for rev in revs:
             self._point(repo, rev, revision)
@@ -82,7 +82,7 @@ class Imports:
             for earlier in (known for known in same if known.imported):
                 files = {file.path: file for file in catalog.listing(earlier).files} | files
             listing = Listing(files.values())
-            key = f"{repo}@{commit}+{listing.fingerprint()[:16]}"
+            key = f"{self._spelling(repo)}@{commit}+{listing.fingerprint()[:16]}"
             revision = await self._add(key, listing, modified, public, "snapshot")
         for earlier in same:
             if earlier.is_snapshot and _covers(catalog.listing(revision), catalog.listing(earlier)):
@@ -92,6 +92,7 @@ class Imports:
         for rev in revs:
             if not catalog.ref(repo, rev):
                 self._point(repo, rev, revision)
+        self._share_refs(revision)
         return revision
 
     def listed(self, repo: str, commit: str | None) -> Revision | None:
@@ -111,6 +112,11 @@ class Imports:
     async def confirm(self, snapshot: Revision) -> Revision:
         """The Hub's revision, which has taken its place. Raises the reason why none can."""
         return await self._checks.join(snapshot, lambda: self._confirm(snapshot)).result()
+
+    def _spelling(self, repo: str) -> str:
+        """As the host has it, since keys that differ only in letter case name one revision."""
+        known = self._cache.catalog.repos.get(repo.lower(), {}).values()
+        return next((revision.repo for revision in known if revision.imported), repo)
 
     async def _sweep(self) -> None:
         """Snapshots that nobody looks at must not keep their room for ever."""
@@ -157,6 +163,7 @@ class Imports:
                 self._replace(snapshot, whole)
         if head.repo.lower() != snapshot.repo.lower():
             self._point(snapshot.repo, snapshot.commit, whole)
+            self._share_refs(whole)
         catalog.restrict(head.repo, head.commit, head.restricted)
         return whole
 
@@ -214,6 +221,12 @@ class Imports:
     def _move_refs(self, old: Revision, new: Revision) -> None:
         for ref in list(old.refs):
             self._cache.catalog.move(ref, new, time.time())
+
+    def _share_refs(self, revision: Revision) -> None:
+        """Commands give paths under the repo's present name, which must need no network either."""
+        for rev in {ref.rev for ref in revision.refs}:
+            if not self._cache.catalog.ref(revision.repo, rev):
+                self._point(revision.repo, rev, revision)
 
     def _point(self, repo: str, rev: str, revision: Revision) -> None:
         catalog = self._cache.catalog
