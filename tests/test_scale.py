@@ -30,7 +30,8 @@ def test_a_repo_of_thousands_of_files_is_an_ordinary_folder(mount, hub, flat):
     paths = list(files)[100:130]
     assert [(folder / path).read_bytes() for path in paths] == [files[path] for path in paths]
     settled(fs)
-    assert len(paths) <= len({request.file for request in hub.requests if request.file}) < 100
+    fetched = {request.file for request in hub.requests if request.file}
+    assert len(paths) <= len(fetched) <= 5 * len(paths)  # four shards ahead for each
     for holder in (folder, (folder / paths[0]).parent):
         assert int(os.getxattr(holder, "user.modelfs.cached")) == hub.sent()
     if not flat:  # its name begins with that of the folder that was read
