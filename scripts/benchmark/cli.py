@@ -128,6 +128,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
     add("--models", type=_positive, default=1000, help="cached, for commands (default: 1000)")
     add("--tiny-files", type=_positive, default=5000, help="read in order (default: 5000)")
+    add(
+        "--revisions",
+        type=_positive,
+        default=10_000,
+        help="cached, for restart and scale, whose repo has ten times as many files "
+        "(default: 10000)",
+    )
     add("--seeds", type=_positive, default=5, help="traces for eviction (default: 5)")
     add("--rclone", type=_program, default=shutil.which("rclone"), help="default: from PATH")
     add("--dir", default="/var/tmp", help="scratch space on a real disk (default: /var/tmp)")

@@ -92,6 +92,9 @@ def _modelfs(
     passthrough: bool, url: str, model: Model, root: Path, config: str | None
 ) -> Iterator[Running]:
     with Mount(root, url, passthrough=passthrough, config=config) as mount:
+        mount.model(
+            "bench/absent"
+        ).exists()  # loads the Hub's client, as the peers do off the clock
         try:
             yield Running(mount.model(model.repo), mount.cache, mount.pid, daemon=mount)
         except BenchmarkError as error:

@@ -20,6 +20,8 @@ from .lock import measure_lock
 from .metadata import measure_metadata
 from .models import Model
 from .report import Target
+from .restart import measure_restart
+from .scale import measure_scale
 from .stores import measure_stores
 from .telemetry import measure_telemetry
 from .tiny import measure_tiny
@@ -120,4 +122,9 @@ SECTIONS = {
         Needs.NO_MODEL,
         CONTENDERS,
     ),
+    "restart": Section(
+        lambda c: measure_restart(c.options.dir, c.options.revisions, c.options.repeats),
+        Needs.NO_MODEL,
+    ),
+    "scale": Section(lambda c: measure_scale(c.options.dir, c.options.revisions), Needs.NO_MODEL),
 }

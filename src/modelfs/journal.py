@@ -7,8 +7,10 @@ kill at any instant leaves the journal whole. A log that has grown is rewritten 
 
 import mmap
 import os
+import struct
 import threading
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, KeysView
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -29,6 +31,7 @@ _SLACK = 256 * KIB
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[str, Any, msgspec.Raw]).decode
+_length = struct.Struct(">I").unpack_from
 _DROPPED = msgspec.Raw(_encode(None))
 
 
@@ -51,8 +54,7 @@ class Journal:
         self._end: int = self._mark[0] or _LOGS[0]
         self._start = _LOGS[self._end >= _LOGS[1]]
         self._lock = threading.Lock()
-        self._tables: dict[str, dict[Any, bytes]] = {}
-        self._live = 0
+        self._tables = defaultdict[str, dict[Any, bytes]](dict)
         self._load()
 
     @staticmethod
@@ -61,7 +63,7 @@ class Journal:
 
     def notes(self, name: str, kind: type[V]) -> "Notes[Any, V]":
         with self._lock:
-            return Notes(self, name, self._tables.setdefault(name, {}), kind)
+            return Notes(self, name, self._tables[name], kind)
 
     def write(self, name: str, table: dict[K, bytes], key: K, value: object) -> None:
         body = _encode((name, key, value))
@@ -69,23 +71,24 @@ class Journal:
         with self._lock:
             self._memory[self._end : self._end + len(record)] = record
             self._mark[0] = self._end = self._end + len(record)
-            self._apply(table, key, None if value is None else record)
+            self._live -= len(table.pop(key, b""))
+            if value is not None:
+                table[key] = record
+                self._live += len(record)
             if self._end - self._start > 2 * self._live + _SLACK:
                 self._rewrite()
 
-    def _apply(self, table: dict[K, bytes], key: K, record: bytes | None) -> None:
-        self._live -= len(table.pop(key, b""))
-        if record:
-            table[key] = record
-            self._live += len(record)
-
     def _load(self) -> None:
-        log, at = self._memory[self._start : self._end], 0
-        while at < len(log):
-            record = log[at : (at := at + 4 + int.from_bytes(log[at : at + 4]))]
+        """Readers wait for this loop, which a `find` can give a million turns."""
+        memory, tables, at, end = self._memory, self._tables, self._start, self._end
+        while at < end:
+            record = memory[at : (at := at + 4 + _length(memory, at)[0])]
             name, key, value = _decode(record[4:])
-            table = self._tables.setdefault(name, {})
-            self._apply(table, key, None if value == _DROPPED else record)
+            table = tables[name]
+            table.pop(key, None)
+            if value != _DROPPED:
+                table[key] = record
+        self._live = sum(sum(map(len, table.values())) for table in tables.values())
 
     def _rewrite(self) -> None:
         old, new = self._start, _LOGS[self._start == _LOGS[0]]
@@ -103,12 +106,17 @@ class Notes(Generic[K, V]):
         self._journal = journal
         self._name = name
         self._table = table
-        self._kind = kind
+        self._decode = msgspec.msgpack.Decoder(kind).decode
 
     def read(self) -> dict[K, V]:
         """All notes, in the order of writing. For start-up, before any thread writes."""
-        decode = msgspec.msgpack.Decoder(self._kind).decode
-        return {key: decode(_decode(record[4:])[2]) for key, record in self._table.items()}
+        return {key: self.get(key) for key in self._table}
+
+    def get(self, key: K) -> V:
+        return self._decode(_decode(self._table[key][4:])[2])
+
+    def keys(self) -> KeysView[K]:
+        return self._table.keys()
 
     def put(self, key: K, value: V) -> None:
         self._journal.write(self._name, self._table, key, value)

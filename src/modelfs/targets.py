@@ -70,8 +70,8 @@ def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
             return (names.ENGINES, hash_.lower())
         case [names.ENGINES, top, *below] if top == "by-name" or _ENGINE_HASH.fullmatch(top):
             return (names.ENGINES, top.lower(), *_file(below))
-        case [names.STORES, store, _, *_] if "@" not in store:
-            return _in_store(store, text.lstrip("/").split("/", 2)[2])
+        case [names.STORES, store, _, *_] if "@" not in store and store not in (".", ".."):
+            return _in_store(store, re.split("/+", text.lstrip("/"), maxsplit=2)[2])
         case [names.HUB, folder, *below] if "--" in folder:
             return hub_layout.in_models((names.HUB, folder, *_file(below)))
     return _from_id(text)

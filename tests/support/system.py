@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 MNT_FORCE, MNT_DETACH = 1, 2
@@ -37,3 +38,15 @@ def peak_rss(pid: int) -> int:
     """The most bytes that a running process has had resident."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def rss(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, those that have ended included."""
+    clock = ctypes.c_int()
+    if error := _libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)

@@ -1,14 +1,16 @@
 """The Hub and the token, by one request with no retry."""
 
 from collections.abc import Callable
-
-import httpx2
+from typing import TYPE_CHECKING
 
 from modelfs.checks import Check, failed
 from modelfs.errors import Denied, ModelfsError, Offline, Unavailable
 from modelfs.origins.http import CHECK_NETWORK, tls_context, unreachable
 from modelfs.origins.hub_answers import SET_TOKEN, refusal
 from modelfs.origins.hub_gate import Gate
+
+if TYPE_CHECKING:
+    import httpx2
 
 _WELL_KNOWN = "openai-community/gpt2"
 _TIMEOUT = 10
@@ -49,7 +51,9 @@ def check(gate: Callable[[], Gate] = Gate, repo: str | None = None) -> list[Chec
     return [reached, Check("token", "ok", found, f"for gated and private ones, {SET_TOKEN}")]
 
 
-def _ask(gate: Gate, repo: str) -> httpx2.Response:
+def _ask(gate: Gate, repo: str) -> "httpx2.Response":
+    import httpx2  # the daemon starts without it
+
     url = f"{gate.endpoint}/api/models/{repo}"
     headers = gate.enter("api", url)
     try:

@@ -59,12 +59,8 @@ async def find(tree: Tree, client: Client, path: TreePath, *, local: bool = Fals
     assert revision
     tree.require(client.trusted or not revision.restricted)
     listing, number = tree.listing(revision), tree.number(revision, found.rest)
-    item = listing.items[number]
-    if not listing.is_folder(number):
-        return Target(found.place, revision, item.path, [item], is_file=True)
-    prefix = f"{item.path}/" if item.path else ""
-    files = [file for file in listing.files if file.path.startswith(prefix)]
-    return Target(found.place, revision, item.path, files, is_file=False)
+    item, is_file = listing.items[number], not listing.is_folder(number)
+    return Target(found.place, revision, item.path, listing.below(number), is_file)
 
 
 async def find_all(tree: Tree, client: Client, path: TreePath) -> list[Target]:

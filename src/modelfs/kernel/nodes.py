@@ -7,6 +7,9 @@ every spelling of its revision, and so one inode. Ids are hashes, so they outlas
 The kernel lets a node be either passed through or served, and caches its pages, so a file moves
 on to its next variant when one of these must change under open handles. `st_ino` leaves the
 variant out.
+
+A `find` leaves the kernel with several anchors for each revision. So that readers do not wait for
+them all, those of the last daemon stay in the journal until their id or their place is asked for.
 """
 
 import os
@@ -69,6 +72,12 @@ def _key(place: Place) -> _Key:
     return place.path, place.revision.key if place.revision else "", place.text
 
 
+def _id(place: Place, taken: int = 0) -> int:
+    """A folder's id goes by its path, as it may be needed before its revision is known."""
+    wanted = ascii(place.path if place.path and not place.is_file else _key(place))
+    return xxhash.xxh3_64_intdigest(wanted.encode(), seed=taken) >> _ANCHOR_SHIFT
+
+
 class Nodes:
     def __init__(self, catalog: Catalog, journal: Journal) -> None:
         self.on_forget: Callable[[int], None] = lambda _: None  # an anchor's id
@@ -76,28 +85,44 @@ class Nodes:
         self._notes: Notes[int, _Note] = journal.notes("anchors", _Note)
         self._counts: Notes[int, int] = journal.notes("lookups", int)
         self._variant_notes: Notes[int, int] = journal.notes("variants", int)
+        # Anchors whose first id was taken, so that their place does not lead to them.
+        self._displaced: Notes[int, bool] = journal.notes("displaced", bool)
         self._by_id: dict[int, Anchor] = {}
         self._by_key: dict[_Key, Anchor] = {}
         self._pending: dict[TreePath, Anchor] = {}
         self._changed: set[Anchor] = set()
         self.variants = self._variant_notes.read()
         self._add(Anchor(0, Place((), lease=FOREVER)))
-        counts = self._counts.read()
-        for number, note in self._notes.read().items():
-            if number in counts:
-                self._add(Anchor(number, self._place(note), note.pending, counts[number]))
+        for number in self._notes.keys() - self._counts.keys():
+            self._notes.drop(number)
+        for number in list(self._displaced.keys()):
+            if anchor := self._anchor(number):
+                self._anchor(_id(anchor.place))
+                self._add(anchor)  # of two for one place, it is the later
             else:
-                self._notes.drop(number)
+                self._displaced.drop(number)
+        # One that is forgotten before its anchor is read must keep the news that it has had.
+        self._inherited = list(catalog.revisions.values()) if self._notes.keys() else []
         self._prune_variants()
 
     def find(self, node: int) -> tuple[Anchor, int]:
         """The node's anchor and item."""
-        if anchor := self._by_id.get(anchor_of(node)):
+        if anchor := self._anchor(anchor_of(node)):
             return anchor, node % (1 << _ANCHOR_SHIFT) >> _ITEM_SHIFT
         raise Stale
 
+    def text(self, node: int) -> bytes:
+        """Of a file that we make up. This changes nothing, so the relay's threads may call it."""
+        if anchor := self._by_id.get(number := node >> _ANCHOR_SHIFT):
+            return anchor.place.text or b""
+        if number not in self._notes:
+            raise Stale
+        return self._notes.get(number).text or b""
+
     def of(self, place: Place) -> Anchor:
         """The anchor of anything but a revision's file."""
+        if _key(place) not in self._by_key:
+            self._anchor(_id(place))
         if (anchor := self._pending.get(place.path)) and not place.is_file:
             self.settle(anchor, place)
             return anchor
@@ -110,14 +135,13 @@ class Nodes:
 
     def pending(self, path: TreePath) -> Anchor:
         """It is taken for a folder meanwhile."""
-        return self._pending.get(path) or self._new(Place(path, lease=0), pending=True)
+        self._anchor(_id(place := Place(path, lease=0)))
+        return self._pending.get(path) or self._new(place, pending=True)
 
     def settle(self, anchor: Anchor, place: Place) -> None:
         if place.is_file:
             raise Stale
-        if (
-            self._by_id.get(anchor.id) is not anchor
-        ):  # the last daemon answered, and it is forgotten
+        if self._by_id.get(anchor.id) is not anchor:  # the kernel has forgotten it meanwhile
             raise Stale
         if anchor.pending:
             del self._pending[anchor.place.path]
@@ -126,7 +150,7 @@ class Nodes:
             self._note(anchor)
 
     def file(self, revision: Revision, item: int) -> int:
-        anchor = self._by_key.get(((), revision.key, None)) or self._new(Place((), revision))
+        anchor = self._by_key.get(((), revision.key, None)) or self.of(Place((), revision))
         node = anchor.node(item)
         return node + self.variants.get(node, 0)
 
@@ -143,7 +167,7 @@ class Nodes:
         self._changed.add(anchor)
 
     def forget(self, node: int, count: int) -> None:
-        if anchor := self._by_id.get(anchor_of(node)):
+        if anchor := self._anchor(anchor_of(node)):
             anchor.lookups -= count
             self._changed.add(anchor)
 
@@ -157,15 +181,21 @@ class Nodes:
                 self._remove(anchor)
                 continue
             if anchor.id not in self._notes:
+                if anchor.id != _id(anchor.place):
+                    self._displaced.put(anchor.id, True)
                 self._note(anchor)
             self._counts.put(anchor.id, anchor.lookups)
 
+    def _anchor(self, number: int) -> Anchor | None:
+        if number not in self._by_id and number in self._notes:
+            note = self._notes.get(number)
+            self._add(Anchor(number, self._place(note), note.pending, self._counts.get(number)))
+        return self._by_id.get(number)
+
     def _new(self, place: Place, pending: bool = False) -> Anchor:
-        """A folder's id goes by its path, as it may be needed before its revision is known."""
         number = 0
-        wanted = ascii(place.path if place.path and not place.is_file else _key(place))
-        while number in self._by_id:
-            number = xxhash.xxh3_64_intdigest(wanted.encode(), seed=number) >> _ANCHOR_SHIFT
+        while self._anchor(number):
+            number = _id(place, number)
         self._changed.add(anchor := Anchor(number, place, pending))
         return self._add(anchor)
 
@@ -180,6 +210,7 @@ class Nodes:
     def _remove(self, anchor: Anchor) -> None:
         self._counts.drop(anchor.id)
         self._notes.drop(anchor.id)
+        self._displaced.drop(anchor.id)
         del self._by_id[anchor.id]
         if anchor.pending:
             del self._pending[anchor.place.path]
@@ -190,7 +221,7 @@ class Nodes:
             self.on_forget(anchor.id)
 
     def _prune_variants(self) -> None:
-        for base in [base for base in self.variants if anchor_of(base) not in self._by_id]:
+        for base in [base for base in self.variants if not self._anchor(anchor_of(base))]:
             del self.variants[base]
             self._variant_notes.drop(base)
 

@@ -43,7 +43,7 @@ class Reads:
     ) -> None:
         """Called from the relay's threads, which never wait for the network."""
         if handle_id == wire.TEXT_HANDLE:
-            text = self._nodes.find(node)[0].place.text or b""
+            text = self._nodes.text(node)
             return self._relay.reply(unique, text[offset : offset + size])
         self.count += 1
         if not (handle := self._handles.by_id.get(handle_id)):

@@ -8,11 +8,7 @@ from modelfs.kernel.wire import XATTR_PREFIX
 def of(cache: Cache, revision: Revision, number: int) -> dict[bytes, bytes]:
     listing = cache.catalog.listing(revision)
     item = listing.items[number]
-    files = [item]
-    if listing.is_folder(number):
-        prefix = f"{item.path}/" if item.path else ""
-        files = [file for file in listing.files if file.path.startswith(prefix)]
-    blobs = (cache.store.blobs.get(file.digest) for file in files if file.digest)
+    blobs = (cache.store.blobs.get(file.digest) for file in listing.below(number) if file.digest)
     values = {
         "commit": revision.commit if revision.is_model else None,
         "digest": item.digest and f"{item.digest.kind}:{item.digest.hex}",

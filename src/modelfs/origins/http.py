@@ -8,6 +8,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -23,14 +24,18 @@ CHECK_NETWORK = "check the network, the proxy settings and HF_ENDPOINT"
 
 
 def tls_context(ca_file: Path | None = None) -> ssl.SSLContext:
-    bundle = ca_file or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     context = ssl.create_default_context()
+    _with_bundle(ca_file, context.load_verify_locations)
+    return context
+
+
+def _with_bundle(ca_file: Path | None, use: Callable[[Path | str], object]) -> None:
+    bundle = ca_file or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     if bundle:
         try:
-            context.load_verify_locations(bundle)
+            use(bundle)
         except OSError as error:
             raise BadInput(f"cannot load the CA bundle {bundle}: {error.strerror}") from None
-    return context
 
 
 def origin_of(url: str) -> tuple[str, str | None, int]:
@@ -118,9 +123,11 @@ class Http:
         self.remedy = remedy
         self._timeout = timeout
         self._connections = connections
-        self._tls = tls or tls_context()
+        self._tls = tls
+        if not tls:
+            _with_bundle(None, lambda bundle: FileIO(bundle).close())
         self._proxies = urllib.request.getproxies()
-        self._managers: dict[str | None, urllib3.PoolManager] = {}
+        self._managers: dict[tuple[str | None, bool], urllib3.PoolManager] = {}
         self._lock = threading.Lock()
 
     def request(
@@ -180,12 +187,15 @@ class Http:
 
     def _manager(self, url: str) -> urllib3.PoolManager:
         proxy = self.proxy_for(url)
+        key = proxy, bool(proxy) or urlsplit(url).scheme != "http"
         with self._lock:
-            if proxy not in self._managers:
-                self._managers[proxy] = self._connect(proxy)
-            return self._managers[proxy]
+            if key not in self._managers:
+                self._managers[key] = self._connect(*key)
+            return self._managers[key]
 
-    def _connect(self, proxy: str | None) -> urllib3.PoolManager:
+    def _connect(self, proxy: str | None, needs_tls: bool) -> urllib3.PoolManager:
+        if needs_tls and not self._tls:  # not before, as certificates are slow to parse
+            self._tls = tls_context()
         if not proxy:
             return urllib3.PoolManager(maxsize=self._connections, ssl_context=self._tls)
         address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
