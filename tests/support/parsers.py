@@ -12,7 +12,7 @@ import trio
 
 from modelfs import hub_layout, names, targets
 from modelfs.control import import_channel, messages, server
-from modelfs.control.import_messages import Source, SourceFile
+from modelfs.control.messages.importing import Source, SourceFile
 from modelfs.errors import BadInput, Corrupt
 from modelfs.journal import Journal
 from modelfs.kernel import wire
