@@ -18,6 +18,9 @@ DEADLINE = 90
 
 pytest_plugins = ["tests.support.stores"]
 
+# A shell's background job ignores SIGINT, and so would every command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

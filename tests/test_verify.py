@@ -2,14 +2,17 @@
 
 import errno
 import os
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from modelfs.cache.mapped import is_open_elsewhere
 from tests.support import disks
 from tests.support.daemons import ASSASSIN
-from tests.support.readers import MIB, content, fails, settled
+from tests.support.readers import MIB, content, eventually, fails, settled
 from tests.support.recipes import add, builds, recipe
 
 WEIGHTS = content(12 * MIB + 5)
@@ -110,3 +113,26 @@ def test_it_goes_on_with_the_next_daemon(mount):
         assert fs.process.wait(30) == -9
         fs.start()
         assert verifying.result()["files"] and not verifying.result()["bad"]
+
+
+SLOW_CLOSES = """
+import runpy, sys
+from modelfs.kernel import shortcut
+shortcut._RELEASE_DELAY, sys.argv = 3600, sys.argv[3:]
+runpy.run_module("modelfs", run_name="__main__")
+"""
+
+
+def test_a_node_that_the_kernel_forgets_is_closed_before_its_id_is_used_again(mount):
+    fs = mount(command_prefix=[sys.executable, "-c", SLOW_CLOSES])
+    path = fs.model("acme/tiny") / "model.safetensors"
+    fs.cli("prefetch", path)
+    [copy] = fs.cache.glob("blobs/sha256-*")
+    assert path.read_bytes() == WEIGHTS
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # for an open during our lease
+
+    def is_closed():
+        Path("/proc/sys/vm/drop_caches").write_text("2")
+        return not is_open_elsewhere(copy)
+
+    eventually(is_closed, 10)

@@ -190,7 +190,8 @@ class Store:
             self.on_discard(blob)
         with suppress(FileNotFoundError):
             # Freeing a large file takes seconds, and falls to whoever closes it last.
-            descriptor = os.open(blob.path, os.O_PATH) if len(self._closing) < 64 else None
+            mode = os.O_PATH if blob.verified else os.O_WRONLY
+            descriptor = os.open(blob.path, mode) if len(self._closing) < 64 else None
             try:
                 os.unlink(blob.path)
             finally:
@@ -222,6 +223,9 @@ class Store:
         return stat.f_blocks * stat.f_frsize, free
 
     def _close(self, blob: Blob, descriptor: int) -> None:
+        with suppress(OSError):  # a stalled request may have an unchecked copy open for long
+            if not blob.verified:
+                os.ftruncate(descriptor, 0)
         os.close(descriptor)
         self._closing.pop(blob, None)
 

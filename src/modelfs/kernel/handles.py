@@ -36,7 +36,6 @@ class Handles:
         self._node_notes: Notes[int, NodeNote] = connection.journal.notes("open", NodeNote)
         self._notes: Notes[int, HandleNote] = connection.journal.notes("handles", HandleNote)
         tree.cache.store.on_discard = self._spoil
-        nodes.on_forget = self._forget
         self._take_over()
 
     def add(self, node_id: int, reader: Reader, pid: int, flags: int) -> int:
@@ -150,7 +149,7 @@ class Handles:
         self._unchecked[node_id] = source
         self._node_notes.put(node_id, OpenNode(node_id, source=source).note())
 
-    def _forget(self, anchor: int) -> None:
+    def forget(self, anchor: int) -> None:
         """The kernel has let go of its nodes, and of their pages."""
         for number in [number for number in self._unchecked if anchor_of(number) == anchor]:
             del self._unchecked[number]

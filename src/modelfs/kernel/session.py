@@ -41,13 +41,18 @@ class Session:
         self.finish_releases = shortcut.finish_releases
         self.read = self.reads.serve
         self.grant, self.granted = handles.grant, handles.granted
-        self.commit = nodes.commit
+        self.commit, nodes.on_forget = nodes.commit, self._forget
         self.begin_listing, self.end_listing = folders.begin, folders.end
         pyfuse3.init(operations, relay.start(self), set())
         nursery.start_soon(relay.carry_replies)
         nursery.start_soon(shortcut.run)
         nursery.start_soon(callers.run)
         nursery.start_soon(pyfuse3.main, 1, _MAX_TASKS)
+
+    def _forget(self, anchor: int) -> None:
+        """Its node ids may be given out again, so none of them may still count as open."""
+        self.finish_releases()
+        self.handles.forget(anchor)
 
     def has_variants(self) -> bool:
         return bool(self._nodes.variants)
