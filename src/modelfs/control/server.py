@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from modelfs.errors import BadInput, Busy, as_error
 
 _MAX_CLIENTS = 256  # for each user
 _SO_PEERGROUPS = 59
-_HEARTBEAT = 0.25
+_HEARTBEAT, _LONGEST_SILENCE = 0.25, 5
 _CLIENT_TIMEOUT = 10
 
 
@@ -123,15 +124,20 @@ async def _answer(
     async with trio.open_nursery() as nursery:
         nursery.start_soon(work)
         with suppress(trio.BrokenResourceError):
+            pause = _HEARTBEAT
             while True:
-                with trio.move_on_after(_HEARTBEAT):
+                with trio.move_on_after(pause):
                     await finished.wait()
                     break
+                began = time.thread_time()
+                progress = Progress(*client.progress())
+                # Adding up a huge job must not take the loop's time from the job.
+                pause = min(_HEARTBEAT + 20 * (time.thread_time() - began), _LONGEST_SILENCE)
                 # A client that is stopped, or slow to read, only misses some news.
                 with trio.move_on_after(0.01):
                     await stream.wait_send_all_might_not_block()
                     with trio.CancelScope(shield=True):
-                        await stream.send_all(_line(Progress(*client.progress())))
+                        await stream.send_all(_line(progress))
         nursery.cancel_scope.cancel()
     return answer
 
