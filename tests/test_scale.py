@@ -3,6 +3,8 @@
 import errno
 import os
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -151,3 +153,25 @@ def test_a_large_listing_is_not_unpacked_again_after_a_hundred_small_ones():
         unpacked.get(str(number), small)
     assert unpacked.get("large", large) is first
     assert unpacked.get("large", small).files == [Item("a")]
+
+
+SLOW_DISK = """
+import os, runpy, sys, time
+unlink, sys.argv = os.unlink, sys.argv[3:]
+os.unlink = lambda *arguments, **options: (time.sleep(0.05), unlink(*arguments, **options))[1]
+runpy.run_module("modelfs", run_name="__main__")
+"""
+
+
+def test_the_daemon_answers_during_a_long_removal(mount, hub):
+    hub.commit("acme/many", files := crowd.small_files(100, flat=True))
+    fs = mount(command_prefix=[sys.executable, "-c", SLOW_DISK])
+    fs.cli("prefetch", "acme/many")
+    folder, seen = os.open(fs.model("acme/many"), os.O_RDONLY), set()
+    with ThreadPoolExecutor(1) as pool:
+        removal = pool.submit(fs.cli, "rm", "acme/many")
+        while not wait([removal], 0.1).done:
+            seen.add(int(os.getxattr(folder, "user.modelfs.cached")))
+        removal.result()
+    os.close(folder)
+    assert seen - {0, sum(map(len, files.values()))} and fs.json("ls") == []

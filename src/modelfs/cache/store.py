@@ -18,7 +18,7 @@ from pathlib import Path
 
 import trio
 
-from modelfs.cache.blob import BLOCK, Blob, block_count, disk_cost
+from modelfs.cache.blob import Blob, block_count, disk_cost
 from modelfs.cache.folder import furnish, names, sync
 from modelfs.cache.index import Index
 from modelfs.cache.unsaved import Unsaved
@@ -191,8 +191,7 @@ class Store:
         with suppress(FileNotFoundError):
             # Freeing a large file takes seconds, and falls to whoever closes it last.
             mode = os.O_PATH if blob.verified else os.O_WRONLY
-            at_once = len(self._closing) >= 64 or (blob.verified and blob.digest.size <= BLOCK)
-            descriptor = None if at_once else os.open(blob.path, mode)
+            descriptor = os.open(blob.path, mode) if len(self._closing) < 64 else None
             try:
                 os.unlink(blob.path)
             finally:

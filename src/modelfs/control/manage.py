@@ -2,10 +2,13 @@
 
 import os
 
+import trio
+
 from modelfs import processes
 from modelfs.cache.entries import Entry, Hold
 from modelfs.control import messages, report
 from modelfs.control.lookup import Target, find, find_all, require_trust
+from modelfs.control.pacing import Pace
 from modelfs.control.server import Client
 from modelfs.errors import BadInput, NotFound
 from modelfs.tree.branches import outlast_leases
@@ -41,9 +44,12 @@ async def remove(tree: Tree, request: messages.Remove, client: Client) -> messag
         if revision.imported and entry and entry.holds:  # its holder could not get the rest back
             kept += kept_open(list(entry.holds))
             continue
-        holds = _release(tree, entry, target) if entry else []
+        with trio.CancelScope(shield=bool(revision.imported)):
+            holds = await _release(tree, entry, target) if entry else []
         kept += kept_open(holds)
-        if not holds and not target.path:
+        if (entry := cache.entries.by_key.get(revision.key)) and entry.pinned:  # meanwhile
+            kept.append(messages.Kept(revision.path(), PINNED))
+        elif not holds and not target.path:
             cache.catalog.forget(revision)
             removed.append(f"{revision.repo}@{revision.commit}")
     return await finish_removal(tree, before, removed, kept)
@@ -81,15 +87,18 @@ async def refresh(tree: Tree, request: messages.Refresh, client: Client) -> mess
     return messages.Refreshed(new.repo, place.rev, old.commit if old else None, new.commit, pinned)
 
 
-def _release(tree: Tree, entry: Entry, target: Target) -> list[Hold]:
+async def _release(tree: Tree, entry: Entry, target: Target) -> list[Hold]:
     """Take the target's files out of the entry. Returns the holds that keep some in it."""
     digests = set(entry.files)
     if target.path:
         digests &= {file.digest for file in target.files}
-    holds = [hold for hold in entry.holds if hold.digest in digests]
-    for digest in digests - {hold.digest for hold in holds}:
-        tree.cache.entries.unlink(entry, digest)
-    return holds
+    entries, pace = tree.cache.entries, Pace()
+    for digest in digests:
+        await pace.step()
+        held = digest in entries.held and any(hold.digest == digest for hold in entry.holds)
+        if digest in entry.files and not held and not entry.pinned:
+            entries.unlink(entry, digest)
+    return [hold for hold in entry.holds if hold.digest in digests or not target.path]
 
 
 def kept_open(holds: list[Hold]) -> list[messages.Kept]:

@@ -1,6 +1,6 @@
 """`prefetch` and `pin`."""
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import trio
 
@@ -8,6 +8,7 @@ from modelfs import remote_code, selection
 from modelfs.cache.blob import Blob
 from modelfs.control import durable, messages
 from modelfs.control.lookup import Target, find, require_trust
+from modelfs.control.pacing import Pace
 from modelfs.control.server import Client
 from modelfs.errors import BadInput, Busy
 from modelfs.transfer.download import Need, RemoteFile
@@ -26,19 +27,18 @@ async def prefetch(
     if chosen.quantisations:
         options = [messages.Option(q.name, q.size, q.include) for q in chosen.quantisations]
         return messages.Choice(options)
-    files = [await tree.files.remote(revision, path) for path in chosen.files]
-    report = []
-    for path, file in zip(chosen.files, files, strict=True):
+    files, report, pace = [], [], Pace()
+    for path in chosen.files:
+        await pace.step()
+        files.append(file := await tree.files.remote(revision, path))
         blob = cache.store.intact(file.digest)
         report.append(messages.FetchedFile(path, file.digest.size, bool(blob and blob.verified)))
     code_repos = await _code_repos(tree, files) if request.dry_run else []
     if not request.dry_run:
         if request.force:
             await discard(tree, files)
-        with ExitStack() as holding:
-            readers = tree.files.hold(revision, files, client.pid)
-            for reader in readers:
-                holding.callback(reader.close)
+        readers = tree.files.hold(revision, files, client.pid)
+        try:
             total = sum(file.digest.size for file in files)
             client.progress = lambda: (sum(r.blob.present for r in readers if r.blob), total)
             await fetch_all(readers, Need.SAVED)
@@ -46,6 +46,11 @@ async def prefetch(
                 cache.entries.pin(cache.entries.by_key[revision.key], True)
             await durable.save(cache, durable.is_news(request, report))
             code_repos = await _code_repos(tree, files)
+        finally:
+            with trio.CancelScope(shield=True):
+                for reader in readers:
+                    reader.close()
+                    await pace.step()
     entry = cache.entries.by_key.get(revision.key)
     pinned = entry is not None and entry.pinned
     return messages.Fetched(revision.repo, revision.commit, report, pinned, code_repos)
