@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -234,7 +234,8 @@ def test_a_disk_that_somebody_else_fills_refuses_new_files_and_serves_old_ones(s
     load(fs, "old")
     os.listdir(fs.model("acme/new"))
     settled(fs)
-    (fs.cache / "theirs").write_bytes(bytes(free(fs.cache)))
+    with suppress(OSError):  # the daemon may write a little meanwhile
+        (fs.cache / "theirs").write_bytes(bytes(free(fs.cache)))
     with fails(errno.ENOSPC):
         weights(fs, "new").open()
     assert "disk" in fs.json("why", weights(fs, "new"), check=False)["cause"]

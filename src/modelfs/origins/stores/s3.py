@@ -5,6 +5,7 @@ fails one that holds a key with `//`, and cannot cut a read that has stalled.
 """
 
 import re
+import time
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -12,7 +13,7 @@ from typing import BinaryIO
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree.ElementTree import Element, fromstring
 
-from modelfs.errors import Denied, NotFound
+from modelfs.errors import Denied, NotFound, Unavailable
 from modelfs.origins.http import origin_of, tls_context
 from modelfs.origins.protocol import Changed, Source
 from modelfs.origins.stores import s3_upload
@@ -39,6 +40,7 @@ from modelfs.origins.stores.web import (
 from modelfs.recent import Recent
 from modelfs.store_settings import S3Settings, is_region
 
+_CUTS = 10  # connections that one conditional write may find cut
 _MAX_KEY = 1024  # bytes
 _BAD_LOGIN = (b"ExpiredToken", b"InvalidToken", b"InvalidTokenId", b"TokenRefreshRequired")
 _NO_SUCH_NAME = (b"InvalidBucketName", b"XMinioInvalidObjectName", b"XMinioInvalidResourceName")
@@ -135,7 +137,16 @@ class S3Store:
 
     def swap(self, bucket: str, key: str, data: bytes, version: str | None) -> str | None:
         condition = {"If-None-Match": "*"} if version is None else {"If-Match": f'"{version}"'}
-        answer = self._ask("PUT", bucket, _object(bucket, key), condition, data)
+        # A server may refuse without reading the body, and then cut a connection that looks kept.
+        # A write that is repeated after it has won only loses, which a lease can bear.
+        began = time.monotonic()
+        for tries_left in reversed(range(_CUTS)):
+            try:
+                answer = self._ask("PUT", bucket, _object(bucket, key), condition, data)
+                break
+            except Unavailable:
+                if not tries_left or time.monotonic() - began > 1:
+                    raise
         answer.drop()
         if answer.status in (409, 412) or (answer.status == 404 and version is not None):
             return None
