@@ -113,7 +113,7 @@ class Nodes:
 
     def text(self, node: int) -> bytes:
         """Of a file that we make up. This changes nothing, so the relay's threads may call it."""
-        if anchor := self._by_id.get(number := node >> _ANCHOR_SHIFT):
+        if anchor := self._by_id.get(number := anchor_of(node)):
             return anchor.place.text or b""
         if number not in self._notes:
             raise Stale

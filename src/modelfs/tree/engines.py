@@ -79,7 +79,7 @@ class EngineTree:
         link = is_link(path)
         return Place(path, link=link, lease=FOREVER if link else LEASE)
 
-    async def lookup(self, path: TreePath) -> Place | None:
+    async def lookup(self, path: TreePath, pid: int) -> Place | None:
         return self.peek(path)
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:

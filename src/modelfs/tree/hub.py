@@ -71,7 +71,7 @@ class HubView:
         revision = self._resolver.known(name, commit)
         return self._of_commit(path, name, revision) if revision else None
 
-    async def lookup(self, path: TreePath) -> Place | None:
+    async def _freshened(self, path: TreePath) -> Place | None:
         place = self.peek(path)
         if not place or not place.rev:
             return place
@@ -82,9 +82,9 @@ class HubView:
                 await self._ahead.notice(place.name, revision, is_new=False)
         return self.peek(path)
 
-    async def lookup_by(self, pid: int, path: TreePath) -> Place | None:
-        """As `lookup`, for one process, which may be ahead of a branch."""
-        place = await self.lookup(path)
+    async def lookup(self, path: TreePath, pid: int) -> Place | None:
+        """The process that asks may be ahead of a branch."""
+        place = await self._freshened(path)
         if place and place.lease:
             return place
         if commit := hub_layout.commit_of(path[2:]):

@@ -52,7 +52,7 @@ class Models:
         found = self._search(path, {})
         return found if isinstance(found, Place) else None
 
-    async def lookup(self, path: TreePath) -> Place | None:
+    async def lookup(self, path: TreePath, pid: int) -> Place | None:
         """A branch that is due to move does so first."""
         place = self.peek(path)
         if place and place.revision:

@@ -57,7 +57,7 @@ class View(Protocol):
     def peek(self, path: TreePath) -> Place | None:
         """The place as it is now, with no wait. None if it must be asked for or built."""
 
-    async def lookup(self, path: TreePath) -> Place | None:
+    async def lookup(self, path: TreePath, pid: int) -> Place | None:
         """As `peek`, after whatever is due. The wait must be short: nobody can be killed in it."""
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:

@@ -88,10 +88,7 @@ class Tree:
             await self.imports.freshen(revision)
         if not path[1:]:
             return place
-        view = self._view(path)
-        place = await (
-            view.lookup_by(pid, path) if isinstance(view, HubView) else view.lookup(path)
-        )
+        place = await self._view(path).lookup(path, pid)
         if revision := self._subject(place):
             self.policy.require(revision)  # it may have told of a new name
         return place

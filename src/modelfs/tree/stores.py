@@ -26,7 +26,7 @@ class Stores:
         except Denied:  # what is cached may be served all the same
             return None
 
-    async def lookup(self, path: TreePath) -> Place | None:
+    async def lookup(self, path: TreePath, pid: int) -> Place | None:
         store = self._store(path)
         return _place(store, path, await store.find_soon(path) if path[2:] else Seen(None))
 
