@@ -48,11 +48,26 @@ def test_ranges_ask_for_each_missing_block_once_in_any_order(taken, data):
     assert sorted(asked) == missing
 
 
-@given(st.integers(0, 3000), st.integers(0, 3000), st.integers(1, 256))
-def test_ranges_shrink_as_the_work_runs_out(remaining, more, connections):
-    small, large = (plan.range_size(n, connections) for n in (remaining, remaining + more))
+@given(st.integers(0, 3000), st.integers(0, 3000), st.integers(1, 256), st.floats(0, 2e10))
+def test_ranges_shrink_as_the_work_runs_out(remaining, more, connections, rate):
+    small, large = (plan.range_size(n, connections, rate) for n in (remaining, remaining + more))
     assert plan.MIN_RANGE <= small <= large <= plan.MAX_RANGE
     assert large % small == 0  # so that windows of different sizes line up
+
+
+def test_ranges_grow_with_the_link():
+    sizes = [plan.range_size(100_000, 24, rate) for rate in (1e6, 400e6, 1e9, 12e9)]
+    assert sizes == [8, 8, 16, 32]
+
+
+@given(block_maps, st.integers(-2, 12), st.data())
+def test_a_run_onward_is_free_and_as_long_as_allowed(taken, most, data):
+    block = data.draw(st.integers(0, len(taken) - 1))
+    taken[block] = 0
+    blocks = plan.onward(taken, block, most)
+    assert blocks.start == block and 1 <= len(blocks) <= max(1, most)
+    assert not any(taken[n] for n in blocks)
+    assert len(blocks) >= most or blocks.stop == len(taken) or taken[blocks.stop]
 
 
 def test_nothing_is_fetched_ahead_of_no_read_and_little_ahead_of_a_header():

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import FileIO
 
@@ -36,7 +37,7 @@ class Reads:
         self._failures = failures
         self._nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
-        self._threads = trio.CapacityLimiter(4)
+        self._senders = ThreadPoolExecutor(4, "send")
 
     def serve(
         self, unique: int, node: int, pid: int, handle_id: int, offset: int, size: int
@@ -51,11 +52,8 @@ class Reads:
         size = min(size, handle.size - offset)
         if size <= 0:
             return self._relay.reply(unique)
-        try:
-            if file := self._handles.ready(handle, offset, size):
-                return self._send(unique, file, offset, size)
-        except Exception as error:
-            return self._token.run_sync_soon(self._fail, unique, handle, error)
+        if file := self._handles.ready(handle, offset, size):
+            return self._send(unique, handle, file, offset, size)
         self._token.run_sync_soon(self._start, unique, pid, handle, offset, size)
 
     def _start(self, unique: int, pid: int, handle: Handle, offset: int, size: int) -> None:
@@ -70,16 +68,17 @@ class Reads:
                 file = await self._handles.wait(handle, offset, size)
             if not file:
                 return self._relay.reply(unique, error=errno.EINTR)
-            await trio.to_thread.run_sync(
-                self._send, unique, file, offset, size, limiter=self._threads
-            )
+            self._senders.submit(self._send, unique, handle, file, offset, size)
         except Exception as error:
             self._fail(unique, handle, error)
 
-    def _send(self, unique: int, file: FileIO, offset: int, size: int) -> None:
-        data = scratch()[:size]
-        if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
-            raise ModelfsError("somebody cut the file in the cache short", "open it again")
+    def _send(self, unique: int, handle: Handle, file: FileIO, offset: int, size: int) -> None:
+        try:
+            data = scratch()[:size]
+            if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
+                raise ModelfsError("somebody cut the file in the cache short", "open it again")
+        except Exception as error:
+            return self._token.run_sync_soon(self._fail, unique, handle, error)
         self._relay.reply(unique, data)
 
     def _fail(self, unique: int, handle: Handle, exception: Exception) -> None:

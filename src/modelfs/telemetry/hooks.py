@@ -62,7 +62,7 @@ def opened(entry: str, digest: Digest, pid: int, content: Content | None) -> Non
 
 @harmless
 def landed(entry: str, digest: str, path: str, size: int, requested: float) -> None:
-    """A block came, by a request that was made at this time on the monotonic clock."""
+    """Some blocks came, by a request that was made at this time on the monotonic clock."""
     if TRACKING:
         awaited = loads.note_block(entry, digest)
         facts.add(facts.Landed(entry, digest, path, size, requested, time.monotonic(), awaited))

@@ -63,6 +63,7 @@ class Download:
         self.blocks_read: set[int] = set()
         self.last_read = 0
         self.loading = False  # its readers want more than a header
+        self.pace = 0  # of the last job that ended well
         self.mismatches = 0
         self.error: ModelfsError | None = None  # since the last block arrived
         self.moved = time.monotonic()
@@ -109,8 +110,11 @@ class Download:
             return Rank.SIBLING
         return Rank.PREFETCH if Need.SAVED in self.waiting else None
 
-    def next_range(self, attempt: Attempt, size: int) -> range:
-        """Call only when it has a rank. Filling goes from the start, for the hash to follow."""
+    def next_range(self, attempt: Attempt, size: int, *, busy: bool) -> range:
+        """Call only when it has a rank. Filling goes from the start, for the hash to follow.
+
+        Blocks ahead of a reader come soonest one to a connection, unless the link is `busy`.
+        """
         first = attempt.taken.find(0)
         if not self.located:
             return range(0)
@@ -121,8 +125,10 @@ class Download:
         waited = self._waited_block()
         if self.filling:
             return plan.around(attempt.taken, first if waited is None else waited, size)
-        block = self._ahead_block() if waited is None else waited
-        return range(0) if block is None else range(block, block + 1)
+        if (block := self._ahead_block() if waited is None else waited) is None:
+            return range(0)
+        allowed = plan.look_ahead(len(self.blocks_read)) - attempt.requested
+        return plan.onward(attempt.taken, block, allowed if busy and waited is None else 1)
 
     def _may_start(self) -> bool:
         if not self.free or time.monotonic() < self._retry_at or self.route.is_waiting():
@@ -167,7 +173,7 @@ class Download:
             self._retry_at = now + back_off(self._failures)
         if isinstance(error, Unavailable):
             self._retry_at = max(self._retry_at, now + error.retry_after)
-        self.error, self._failed_at = error, now
+        self.error, self._failed_at, self.pace = error, now, 0
         self._retry_at = math.inf if final else self._retry_at
         self.wake_all()
 

@@ -38,15 +38,19 @@ class Filler:
             self.advance(download)
         return download.attempt
 
-    def land(self, download: Download, job: Job, block: int) -> None:
-        job.landed += 1
+    def land(self, download: Download, job: Job) -> None:
+        """Take in the blocks that the job's thread has written since the last call."""
+        if not (blocks := job.blocks[job.landed : job.written]):
+            return
+        job.landed += len(blocks)
         download.proven = True
-        self.fetched += job.blob.length(block)
-        file = download.file
-        hooks.landed(file.entry, file.digest, file.path, job.blob.length(block), job.started)
+        file, size = download.file, sum(map(job.blob.length, blocks))
+        self.fetched += size
+        hooks.landed(file.entry, file.digest, file.path, size, job.started)
         if not job.blob.discarded:
-            self._cache.store.land(job.blob, block)
-            download.progressed(block)
+            for block in blocks:
+                self._cache.store.land(job.blob, block)
+            download.progressed(*blocks)
             self.advance(download)
 
     def advance(self, download: Download, *, save: bool = False) -> None:

@@ -16,7 +16,7 @@ from modelfs.units import KIB
 
 # A read returns only when it is full, so it is sized to the link: long enough to be cheap,
 # short enough that a slow link shows progress and a trickle does not.
-_SHORTEST_READ, _LONGEST_READ = 4 * KIB, 512 * KIB
+_SHORTEST_READ, _LONGEST_READ = 4 * KIB, BLOCK
 _READ_SECONDS = 0.1
 
 
@@ -28,13 +28,23 @@ class Job:
     """With no blocks, it only locates the file or, as a `sample`, asks for its first byte."""
 
     def __init__(
-        self, source: Source, blob: Blob, file: FileIO, blocks: range, *, sample: bool
+        self,
+        source: Source,
+        blob: Blob,
+        file: FileIO,
+        blocks: range,
+        *,
+        sample: bool,
+        pace: int = 0,
     ) -> None:
+        """`pace` is that of an earlier job, if nothing has gone wrong since."""
+        self.pace = pace or _SHORTEST_READ  # bytes a read
         self.sample = sample
         self.source = source
         self.blob = blob
         self.blocks = blocks
-        self.landed = 0
+        self.written = 0  # blocks; the thread counts them
+        self.landed = 0  # those of them that the event loop has taken in
         self.started = self.moved = time.monotonic()
         self.aborted = False
         self._scope = trio.CancelScope()
@@ -88,9 +98,9 @@ class Job:
         throttle: Throttle,
         on_block: Callable[[int], None],
     ) -> None:
-        piece, buffer = _SHORTEST_READ, scratch()
+        buffer = scratch()
         while (offset := stream.position) < end:
-            size = min(piece, end - offset, BLOCK - offset % BLOCK)
+            size = min(self.pace, end - offset, BLOCK - offset % BLOCK)
             began, delay = time.monotonic(), throttle.delay(size)
             self.moved = began + delay
             if delay:
@@ -99,9 +109,8 @@ class Job:
             if self.aborted:
                 raise stalled()
             rate = len(data) / max(time.monotonic() - began, 1e-6)
-            piece = max(
-                _SHORTEST_READ, min(16 * piece, _LONGEST_READ, int(rate * _READ_SECONDS) & -4096)
-            )
+            fitting = int(rate * _READ_SECONDS) & -4096
+            self.pace = max(_SHORTEST_READ, min(16 * self.pace, _LONGEST_READ, fitting))
             if offset < start:  # a source that cannot seek is catching up
                 continue
             self.blob.require_intact(self._file)
@@ -109,4 +118,5 @@ class Job:
             while written < len(data):
                 written += os.pwrite(self._file.fileno(), data[written:], offset + written)
             if stream.position == end or stream.position % BLOCK == 0:
+                self.written += 1
                 on_block(offset // BLOCK)

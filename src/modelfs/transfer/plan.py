@@ -1,16 +1,30 @@
 """Which blocks to ask for next. Pure. `taken` has a 1 for each block that is here or on its way."""
 
-MAX_RANGE = 8  # blocks
-MIN_RANGE = 2
+from modelfs.cache.blob import BLOCK
+
+MIN_RANGE, USUAL_RANGE, MAX_RANGE = 2, 8, 32  # blocks
+_RANGE_SECONDS = 0.5  # a reader may have to wait for the end of a range
 
 
-def range_size(remaining: int, connections: int) -> int:
-    """Blocks a request. The hash and the readers trail the link by all that is in flight, so
-    that shrinks to a quarter of what is left."""
+def range_size(remaining: int, connections: int, link_rate: float) -> int:
+    """Blocks a request. Each request costs the event loop the same, so a fast link gets long ones.
+
+    The hash and the readers trail the link by all that is in flight, so that shrinks to half of
+    what is left.
+    """
     size = MAX_RANGE
-    while size > MIN_RANGE and 4 * size * connections > remaining:
+    while size > USUAL_RANGE and size * connections * BLOCK > link_rate * _RANGE_SECONDS:
+        size //= 2
+    while size > MIN_RANGE and 2 * size * connections > remaining:
         size //= 2
     return size
+
+
+def onward(taken: bytearray, block: int, most: int) -> range:
+    """The free `block`, and as many free ones after it as make `most`."""
+    end = min(block + max(1, most), len(taken))
+    after = taken.find(1, block, end)
+    return range(block, end if after < 0 else after)
 
 
 def around(taken: bytearray, block: int, size: int) -> range:

@@ -1,6 +1,7 @@
 """One user's hold on one file: an open handle, or a prefetch."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import trio
 
@@ -13,6 +14,8 @@ from modelfs.transfer.download import SMALL, Download, Need, RemoteFile
 from modelfs.transfer.scheduler import Scheduler
 
 _FILES_AT_ONCE = 32
+# Seconds: a file that is due this soon is waited for, but no longer than that.
+_DUE_SOON, _LINGER = 0.35, 1
 
 
 class Reader:
@@ -26,6 +29,7 @@ class Reader:
         siblings: Callable[[], Iterable[RemoteFile]] = tuple,
     ) -> None:
         self.file = file
+        self.closed = False
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._siblings = siblings
@@ -48,10 +52,13 @@ class Reader:
         download, config = self._join(), self._scheduler.config
         if self.file.digest.size <= SMALL or config.verify_first:
             await self._wait(Need.WHOLE, self.is_verified, config.open_timeout)
-        else:
-            await self._wait(
-                Need.ACCESS, lambda: download.located or self.is_verified(), config.open_timeout
-            )
+            return
+        await self._wait(
+            Need.ACCESS, lambda: download.located or self.is_verified(), config.open_timeout
+        )
+        if self._is_due_soon(download):
+            with trio.move_on_after(_LINGER), suppress(ModelfsError):
+                await self._wait(Need.WHOLE, self.is_verified, config.open_timeout)
 
     async def fetch(self, need: Need) -> None:
         """Wait until the file is checked, or also durable, sitting out the origin's faults."""
@@ -78,6 +85,7 @@ class Reader:
         return None
 
     def close(self) -> None:
+        self.closed = True
         if self._download:
             self._download.users -= 1
             self._scheduler.poke(self._download)
@@ -88,6 +96,13 @@ class Reader:
 
     def _is_saved(self) -> bool:
         return (blob := self.blob) is not None and blob.published
+
+    def _is_due_soon(self, download: Download) -> bool:
+        """Opened when complete, a file is passed through: half the work, and half the memory."""
+        if not download.background or download.blocks_read or download.loading or download.error:
+            return False
+        missing = self.file.digest.size - (download.blob.present if download.blob else 0)
+        return missing <= self._cache.budget.link_rate * _DUE_SOON
 
     def _join(self) -> Download:
         if not self._download:

@@ -89,7 +89,7 @@ class Scheduler:
                 await self._news.wait()
             self._news = trio.Event()
             changed, self._changed = self._changed, set()
-            if trio.current_time() >= next_round:  # for stalls, retries and evictions
+            if trio.current_time() >= next_round:  # for arrivals, stalls and retries
                 changed, next_round = set(self.downloads.values()), trio.current_time() + _TICK
             for download in changed:
                 if self.downloads.get(download.file.digest) is download:
@@ -106,10 +106,11 @@ class Scheduler:
             download.failed(as_error(error))
 
     def _tend(self, download: Download) -> None:
-        """Cut stalled requests, and retire a download that is done or no longer wanted."""
+        """Take in what has arrived, cut stalled requests, and retire what is done or unwanted."""
         attempt, file = download.attempt, download.file
         evicted = attempt is not None and attempt.blob.discarded
         for job in download.jobs:
+            self.filler.land(download, job)
             job.cut_if_stalled(self.config.stall_timeout)
             if job.blob.discarded:
                 job.abort()
@@ -151,22 +152,29 @@ class Scheduler:
     def _start_jobs(self) -> None:
         queue: list[tuple[Rank, int, int, Download]] = []
 
-        def enqueue(order: int, download: Download) -> None:
+        def enqueue(order: int, download: Download) -> bool:
             # Readers share the link evenly; the rest go in turn, so that whole files come early.
             if self._has_slot(download) and (rank := download.rank()) is not None:
                 share = len(download.jobs) if rank <= Rank.OPEN else 0
                 heapq.heappush(queue, (rank, share, order, download))
+                return True
+            return False
 
         unfinished = [download for download in self.downloads.values() if download.free]
+        slots = self._connections - self._running
         for order, download in enumerate(unfinished):
-            enqueue(order, download)
+            if download.users or not download.background:
+                enqueue(order, download)
+            elif slots > 0:  # siblings go in turn, so later ones need no look
+                slots -= enqueue(order, download)
         remaining = sum(other.free for other in unfinished if other.filling) if queue else 0
         while queue and self._running < self._most:
             rank, _, order, download = heapq.heappop(queue)
             if rank != Rank.WAITED and self._running >= self._connections:
                 return
             if self._has_slot(download) and download.rank() is not None:
-                free, size = download.free, plan.range_size(remaining, self._connections)
+                free = download.free
+                size = plan.range_size(remaining, self._connections, self.cache.budget.link_rate)
                 self._guard(download, self._start, download, size)
                 remaining -= free - download.free if download.filling else 0
                 enqueue(order, download)
@@ -189,7 +197,7 @@ class Scheduler:
         if not download.route.admit():
             self._running += 1  # so that a host claims no more files than it can work on
             return self._nursery.start_soon(self._consult, download, download.route)
-        blocks = download.next_range(attempt, size)
+        blocks = download.next_range(attempt, size, busy=2 * self._running >= self._connections)
         # Nothing is evicted until the origin has shown that it will send this file.
         sample = not download.proven and self.cache.budget.would_evict(attempt.blob, blocks)
         if sample:
@@ -198,7 +206,8 @@ class Scheduler:
             self.cache.entries.touch(download.file.entry)
             self.cache.budget.claim(attempt.blob, blocks)
         attempt.take(blocks)
-        job = Job(download.source, attempt.blob, attempt.file, blocks, sample=sample)
+        source, pace = download.source, download.pace
+        job = Job(source, attempt.blob, attempt.file, blocks, sample=sample, pace=pace)
         if not download.jobs and not download.error:
             download.moved = job.started
         download.jobs.add(job)
@@ -217,15 +226,17 @@ class Scheduler:
         token = trio.lowlevel.current_trio_token()
 
         def on_block(block: int) -> None:
-            token.run_sync_soon(land, block)
-
-        def land(block: int) -> None:
-            # A thread can outlive its job, and a stopping daemon.
-            if job in download.jobs and not self._nursery.cancel_scope.cancel_called:
-                self._guard(download, self.filler.land, download, job, block)
+            """Waking the loop costs more than a block's copying, so most wait for its round."""
+            if block in download.waiting:
+                token.run_sync_soon(self.poke, download)
 
         try:
-            await job.run(self.throttle, on_block, self._threads)
+            try:
+                await job.run(self.throttle, on_block, self._threads)
+            finally:
+                if not self._nursery.cancel_scope.cancel_called:
+                    self.filler.land(download, job)
+            download.pace = job.pace
             if job.sample:
                 download.proven = True
             elif not job.blocks:

@@ -10,15 +10,18 @@ from modelfs.cache.catalog import Revision
 from modelfs.errors import as_error
 from modelfs.recent import Recent
 from modelfs.transfer.download import RemoteFile
+from modelfs.transfer.reader import Reader
 from modelfs.transfer.scheduler import MAX_BACKGROUND, Scheduler
 from modelfs.tree.in_order import InOrder
 from modelfs.tree.objects import Objects
 from modelfs.tree.shard_sets import Load, ShardSet
+from modelfs.units import MIB
 
 log = logging.getLogger(__name__)
 
 _ONE_LOAD = 30  # seconds between two opens
 _INDEX = ".index.json"
+_MODEST = 32 * MIB  # a shard of this size costs little more than its header does
 
 
 class Anticipation:
@@ -36,8 +39,10 @@ class Anticipation:
         self._loads = Recent[str, Load](64)
         self._in_order = InOrder(2 * scheduler.config.connections)
 
-    def opening(self, revision: Revision, path: str, *, cold: bool) -> None:
-        """`cold`: the file has yet to be fetched."""
+    def opening(self, revision: Revision, path: str, reader: Reader, pid: int) -> None:
+        cold = not reader.is_verified()
+        if cold and selection.split_shard(path):
+            self._gather(revision, reader, pid)
         if revision.object_path:
             paths = self._object_shards(revision, path)
         elif (number := self._catalog.listing(revision).find(path.split("/"))) is not None:
@@ -60,6 +65,12 @@ class Anticipation:
         path = file.path.removeprefix(f"{revision.path()}/")
         shards = self._load(revision).set_of(path, self._catalog.listing(revision))
         return self._remotes(revision, shards.after(path, MAX_BACKGROUND) if shards else [])
+
+    def _gather(self, revision: Revision, reader: Reader, pid: int) -> None:
+        """A scan of headers closes each shard, and a loader that maps them keeps them open."""
+        if reader.file.digest.size <= _MODEST and self._load(revision).holds_many(reader, pid):
+            files = [reader.file, *self.siblings(revision, reader.file)]
+            self._scheduler.anticipate(file for file in files if file.digest.size <= _MODEST)
 
     def _ahead(self, revision: Revision, number: int, *, cold: bool) -> list[str]:
         listing = self._catalog.listing(revision)

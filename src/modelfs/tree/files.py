@@ -117,7 +117,7 @@ class Files:
         [reader] = self.hold(revision, [file], pid)
         hooks.opened(file.entry, file.digest, pid, reader.blob)
         try:
-            self._anticipation.opening(revision, path, cold=not reader.is_verified())
+            self._anticipation.opening(revision, path, reader, pid)
             with hooks.waiting("open"):
                 await reader.open()
             self._objects.opened(revision, pid)

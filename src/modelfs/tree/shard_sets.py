@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from modelfs.listing import Listing
 from modelfs.selection import split_shard
+from modelfs.transfer.reader import Reader
 
 _AHEAD = 4  # for each one opened
 _MOST_AHEAD = 256
+_MANY = 3  # shards that one process has open
 
 Shard = tuple[int, str]  # its number and its path
 
@@ -49,7 +51,16 @@ class Load:
     def __init__(self) -> None:
         self.opened: set[str] = set()
         self.indexed = False
+        self._held: dict[int, list[Reader]] = {}  # by process
         self._sets: dict[str, dict[str, ShardSet]] = {}  # by what is before and after the number
+
+    def holds_many(self, reader: Reader, pid: int) -> bool:
+        """Whether this shard is the one with which the process comes to have many open."""
+        held = [other for other in self._held.get(pid, ()) if not other.closed]
+        if len(held) >= _MANY or any(other.file.path == reader.file.path for other in held):
+            return False
+        self._held[pid] = [*held, reader]
+        return len(held) + 1 == _MANY
 
     def set_of(self, path: str, listing: Listing) -> ShardSet | None:
         if not (shard := split_shard(path)):
