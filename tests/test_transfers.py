@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.hub import Stall
 from tests.support.readers import (
     MIB,
     as_user,
@@ -99,6 +100,44 @@ def test_small_shards_are_anticipated_from_the_second_one(mount, hub):
     assert hub.sent() == 6 * MIB
     assert {name: (first.parent / name).read_bytes() for name in files} == files
     assert (hub.sent(), hub.count("resolve")) == (20 * MIB, 20)
+
+
+def test_a_loader_that_holds_small_shards_open_gets_them_whole(mount, hub):
+    files, large = shards(12, 12 * MIB), "model-00012-of-00012.safetensors"
+    hub.commit("acme/many", files | {large: BIG})
+    fs = mount()
+    paths = [fs.model("acme/many") / name for name in files]
+    with paths[0].open("rb"), paths[1].open("rb"), paths[2].open("rb"):
+        eventually(lambda: hub.sent() >= 11 * 12 * MIB)
+    settled(fs)
+    assert hub.sent() - hub.sent(large) == 11 * 12 * MIB
+    assert hub.sent(large) <= MIB
+    hub.stop()
+    assert [path.read_bytes() for path in paths[:11]] == list(files.values())[:11]
+
+
+def test_a_scan_of_headers_fills_no_shard(mount, hub):
+    files = shards(6, 24 * MIB)
+    hub.commit("acme/many", files)
+    fs = mount()
+    for name, data in files.items():
+        with (fs.model("acme/many") / name).open("rb") as file:
+            assert file.read(100) == data[:100]
+    settled(fs)
+    assert max(map(hub.sent, files)) <= 16 * MIB
+
+
+def test_a_sibling_that_was_due_soon_and_stalls_still_opens(mount, hub):
+    files = shards(2, 20 * MIB)
+    first, second = files
+    hub.commit("acme/pair", files)
+    fs = mount()
+    stall = hub.fault("cdn", Stall(MIB), path=second)
+    assert (fs.model("acme/pair") / first).read_bytes() == files[first]
+    with (fs.model("acme/pair") / second).open("rb", buffering=0) as file:
+        assert file.read(100) == files[second][:100]
+        stall.cleared.set()
+        assert file.read() == files[second][100:]
 
 
 def test_content_is_shared_between_repos_and_revisions(mount, hub):

@@ -24,6 +24,12 @@ def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "modelfs"
 
 
+def _default_tls_workers() -> int:
+    """With few cores the lock is not the limit, and a worker would only add a copy."""
+    cores = len(os.sched_getaffinity(0))
+    return min(8, cores // 2) if cores >= 4 else 0
+
+
 @dataclass
 class Config:
     """A reload changes it in place, so read each setting when it is needed."""
@@ -37,6 +43,7 @@ class Config:
     read_timeout: float = 300
     stall_timeout: float = 15
     connections: int = 24
+    tls_workers: int = field(default_factory=_default_tls_workers)
     bandwidth: int = 0  # bytes a second; 0: no cap
     verify_first: bool = False
     passthrough: bool = True
@@ -77,6 +84,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "read_timeout": _timeout,
     "stall_timeout": _timeout,
     "connections": within(whole_number, "1", "256"),
+    "tls_workers": within(whole_number, "0", "256"),
     "bandwidth": _rate,
     "verify_first": switch,
     "passthrough": switch,

@@ -27,6 +27,7 @@ from modelfs.kernel.connection import Connection
 from modelfs.kernel.session import Session
 from modelfs.notify import RESTART, SIGNALS
 from modelfs.origins.hub import Hub
+from modelfs.origins.tls_pool import POOL
 from modelfs.settings import Settings
 from modelfs.store_settings import secrets_of
 from modelfs.transfer.scheduler import Scheduler
@@ -52,6 +53,7 @@ def run(mountpoint: Path, settings: Settings) -> None:
         journal = connection.journal if connection else Journal()
         point = connection.point if connection else Path(os.path.realpath(mountpoint))
         config = settings.load(journal, point)
+        POOL.size = config.tls_workers
         hub = Hub(config)
         if not connection:
             device.prepare(point)

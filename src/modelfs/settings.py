@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 # These are built into the daemon's parts as it starts.
 _NEED_A_RESTART = (
     *("cache_dir", "passthrough", "group", "connections", "bandwidth"),
-    *("stall_timeout", "builds"),
+    *("stall_timeout", "builds", "tls_workers"),
 )
 
 

@@ -79,6 +79,11 @@ class Handles:
         """Handles, by the request that asked for each."""
         return {note.request: key for key, note in self._notes.read().items()}
 
+    def is_final(self, node: OpenNode) -> bool:
+        """Whether a fresh open of the file would be read in the same way as this node is."""
+        served = not self._passthrough.enabled and node.source is not None and node.source.verified
+        return served or bool(node.backing)
+
     def withdraw(self, handle_id: int) -> None:
         """The kernel has let go of it. Any thread may say so, ahead of `remove`."""
         self._notes.drop(handle_id)

@@ -68,7 +68,7 @@ class Shortcut:
         """False leaves it to pyfuse3. Ranks open the same files together, so the work is put off:
         it stays out of their way, and the node is still set up when the next one comes."""
         handle = self._handles.by_id.get(handle_id)
-        if not handle or not handle.node.backing:
+        if not handle or not self._handles.is_final(handle.node):
             return False
         self.release_later(handle_id)
         return True

@@ -15,6 +15,8 @@ from urllib.parse import unquote, urljoin, urlsplit
 import urllib3
 
 from modelfs.errors import BadInput, Corrupt, Unavailable
+from modelfs.origins.tls_pool import POOL
+from modelfs.origins.tls_worker import Trust
 from modelfs.units import format_size
 
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -23,19 +25,23 @@ _SLOWEST = 100_000  # bytes a second
 CHECK_NETWORK = "check the network, the proxy settings and HF_ENDPOINT"
 
 
-def tls_context(ca_file: Path | None = None) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    _with_bundle(ca_file, context.load_verify_locations)
-    return context
-
-
-def _with_bundle(ca_file: Path | None, use: Callable[[Path | str], object]) -> None:
+def trust_in(ca_file: Path | None = None) -> Trust:
     bundle = ca_file or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-    if bundle:
-        try:
-            use(bundle)
-        except OSError as error:
-            raise BadInput(f"cannot load the CA bundle {bundle}: {error.strerror}") from None
+    return Trust(str(bundle) if bundle else None)
+
+
+def tls_context(trust: Trust | None = None) -> ssl.SSLContext:
+    with _loading(trust := trust or trust_in()):
+        return trust.context()
+
+
+@contextmanager
+def _loading(trust: Trust) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = "the CA bundle " if error.filename == trust.bundle else ""
+        raise BadInput(f"cannot load {kind}{error.filename}: {error.strerror}") from None
 
 
 def origin_of(url: str) -> tuple[str, str | None, int]:
@@ -117,15 +123,17 @@ class Http:
         self,
         timeout: float,
         connections: int,
-        tls: ssl.SSLContext | None = None,
+        trust: Trust | None = None,
         remedy: str = CHECK_NETWORK,
     ) -> None:
         self.remedy = remedy
         self._timeout = timeout
         self._connections = connections
-        self._tls = tls
-        if not tls:
-            _with_bundle(None, lambda bundle: FileIO(bundle).close())
+        self._trust = trust or trust_in()
+        self._tls = self._context() if trust else None
+        if self._trust.bundle:
+            with _loading(self._trust):
+                FileIO(self._trust.bundle).close()
         self._proxies = urllib.request.getproxies()
         self._managers: dict[tuple[str | None, bool], urllib3.PoolManager] = {}
         self._lock = threading.Lock()
@@ -193,9 +201,12 @@ class Http:
                 self._managers[key] = self._connect(*key)
             return self._managers[key]
 
+    def _context(self) -> ssl.SSLContext:
+        return POOL.adopt(tls_context(self._trust), self._trust)
+
     def _connect(self, proxy: str | None, needs_tls: bool) -> urllib3.PoolManager:
         if needs_tls and not self._tls:  # not before, as certificates are slow to parse
-            self._tls = tls_context()
+            self._tls = self._context()
         if not proxy:
             return urllib3.PoolManager(maxsize=self._connections, ssl_context=self._tls)
         address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")

@@ -1,7 +1,6 @@
 """NVIDIA AIStore's native API. A gateway redirects each object's request to a storage node."""
 
 import re
-import ssl
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -9,8 +8,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from modelfs.errors import BadInput, Denied, ModelfsError, NotFound
-from modelfs.origins.http import REDIRECTS, origin_of, tls_context
+from modelfs.errors import Denied, ModelfsError, NotFound
+from modelfs.origins.http import REDIRECTS, origin_of, trust_in
 from modelfs.origins.protocol import Changed, Source
 from modelfs.origins.stores.protocol import (
     PAGE,
@@ -31,6 +30,7 @@ from modelfs.origins.stores.web import (
     size_of,
     understanding,
 )
+from modelfs.origins.tls_worker import Trust
 from modelfs.store_settings import AisSettings
 from modelfs.units import MIB
 
@@ -64,7 +64,7 @@ class _Token(msgspec.Struct):
 class AisStore:
     def __init__(self, settings: AisSettings, timeout: float, connections: int) -> None:
         self._settings = settings
-        self._web = Web(timeout, connections, _tls(settings))
+        self._web = Web(timeout, connections, _trust(settings))
 
     def buckets(self) -> list[str]:
         answer = self._ask("GET", self._url("buckets"), body=b'{"action":"list"}')
@@ -230,13 +230,8 @@ def _info(size: str | int, number: str, checksum: str) -> ObjectInfo:
     return ObjectInfo(size_of(size), _version(number, checksum), xxh64=xxh64)
 
 
-def _tls(settings: AisSettings) -> ssl.SSLContext:
-    context = tls_context(settings.ca_file)
-    if settings.skip_verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if settings.cert_file:
-        try:
-            context.load_cert_chain(settings.cert_file, settings.cert_key_file, password="")
-        except OSError as error:
-            raise BadInput(f"cannot load {settings.cert_file}: {error.strerror}") from None
-    return context
+def _trust(settings: AisSettings) -> Trust:
+    identity = (
+        str(file) if file else None for file in (settings.cert_file, settings.cert_key_file)
+    )
+    return Trust(trust_in(settings.ca_file).bundle, not settings.skip_verify, *identity)

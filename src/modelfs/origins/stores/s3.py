@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree.ElementTree import Element, fromstring
 
 from modelfs.errors import Denied, NotFound, Unavailable
-from modelfs.origins.http import origin_of, tls_context
+from modelfs.origins.http import origin_of, trust_in
 from modelfs.origins.protocol import Changed, Source
 from modelfs.origins.stores import s3_upload
 from modelfs.origins.stores.protocol import (
@@ -51,7 +51,7 @@ class S3Store:
         self._settings = settings
         self._timeout = timeout
         self._login = Login(settings)
-        self._web = Web(timeout, connections, tls_context(settings.ca_file))
+        self._web = Web(timeout, connections, trust_in(settings.ca_file))
         self._regions = Recent[str, str]()  # of the buckets that are elsewhere
 
     def buckets(self) -> list[str]:

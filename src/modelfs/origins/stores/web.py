@@ -1,7 +1,6 @@
 """What the stores that speak HTTP share: requests, refusals, secrets and ranged reads."""
 
 import re
-import ssl
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from modelfs.origins.http import Body, Http, dispose
 from modelfs.origins.protocol import Changed, Stream
 from modelfs.origins.retry import back_off
 from modelfs.origins.stores.protocol import ObjectInfo, missing_is_changed, names_of, no_such_key
+from modelfs.origins.tls_worker import Trust
 from modelfs.store_settings import header_text
 from modelfs.units import KIB, MIB
 
@@ -53,9 +53,9 @@ class Answer:
 
 
 class Web:
-    def __init__(self, timeout: float, connections: int, tls: ssl.SSLContext) -> None:
+    def __init__(self, timeout: float, connections: int, trust: Trust) -> None:
         self._timeout = timeout
-        self._http = Http(timeout, connections, tls, CHECK_STORE)
+        self._http = Http(timeout, connections, trust, CHECK_STORE)
 
     def ask(
         self,

@@ -1,0 +1,161 @@
+"""TLS in worker processes: the same bytes, checks and errors as in the daemon itself."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from modelfs.errors import Unavailable
+from modelfs.origins import http, tls_pool
+from modelfs.origins.tls_worker import Trust
+from tests.support.hub import Hang, Hub, Reset, Stall, Trickle, make_certificate
+from tests.support.listener import Listener
+from tests.support.proxy import Proxy
+from tests.support.readers import MIB, content, eventually, hashes, mapper, sha
+
+WEIGHTS = content(60 * MIB + 1)
+WORKERS, IMPATIENT = "tls_workers = 2", 'stall_timeout = "1s"'
+
+
+def workers_of(pid):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+            if parent == str(pid) and b"tls_worker" in (process / "cmdline").read_bytes():
+                found.append(int(process.name))
+    return found
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    return make_certificate(tmp_path)
+
+
+@pytest.fixture
+def secure(certificate):
+    with Hub(tls=certificate) as hub:
+        hub.commit("acme/tiny", {"model.safetensors": WEIGHTS})
+        yield hub
+
+
+@pytest.fixture
+def start(mount, secure, certificate):
+    env = {"REQUESTS_CA_BUNDLE": certificate[0]}
+    return lambda config="": mount(endpoint=secure.url, config=f"{WORKERS}\n{config}", env=env)
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    """For a client in this process."""
+    monkeypatch.setattr(http, "POOL", made := tls_pool.Pool())
+    monkeypatch.setattr(tls_pool, "IDLE", 1)
+    made.size = 1
+    yield made
+    eventually(lambda: not workers_of(os.getpid()))
+
+
+def weights(fs):
+    return fs.model("acme/tiny") / "model.safetensors"
+
+
+def get(client, url):
+    return client.content(*client.request("GET", url, lambda _: {}), 100 * MIB)
+
+
+def test_a_load_goes_through_the_workers_and_they_end_with_the_daemon(start, secure):
+    fs = start()
+    secure.shape(latency=0.02)
+    with mapper(weights(fs)) as child:
+        assert hashes(child) == [sha(WEIGHTS)]
+    assert secure.sent() == len(WEIGHTS)
+    workers = workers_of(fs.pid)
+    assert len(workers) == 2
+    counts = (Path(f"/proc/{pid}/io").read_text().split()[1] for pid in workers)
+    assert sum(map(int, counts)) >= len(WEIGHTS)  # bytes that they have read
+    fs.kill()
+    eventually(lambda: not any(Path(f"/proc/{pid}/fd/0").exists() for pid in workers))
+
+
+@pytest.mark.parametrize("fault", [Stall(100_000), Reset(100_000), Trickle(), Hang()], ids=repr)
+def test_a_passing_fault_goes_unnoticed(start, secure, fault):
+    fs = start(IMPATIENT)
+    secure.fault("cdn", fault, times=3, after=2)
+    assert weights(fs).read_bytes() == WEIGHTS
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_dead_or_stuck_worker_is_replaced(start, secure, how):
+    fs = start(IMPATIENT)
+    secure.shape(total=40e6)
+    with mapper(weights(fs)) as child:
+        eventually(lambda: secure.sent() > 10 * MIB)
+        victims = workers_of(fs.pid)
+        for pid in victims:
+            os.kill(pid, how)
+        try:
+            assert hashes(child) == [sha(WEIGHTS)]
+        finally:
+            for pid in set(victims) & set(workers_of(fs.pid)):
+                os.kill(pid, signal.SIGKILL)
+
+
+def test_a_tunnel_through_a_proxy(mount, secure, certificate):
+    with Proxy() as proxy:
+        env = {"SSL_CERT_FILE": certificate[0], "HTTPS_PROXY": proxy.url}
+        fs = mount(endpoint=secure.url, config=WORKERS, env=env)
+        assert weights(fs).read_bytes() == WEIGHTS
+        assert workers_of(fs.pid) and {request.method for request in proxy.requests} == {"CONNECT"}
+
+
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS")
+def test_workers_check_the_certificate_and_the_name(pool, secure, certificate):
+    url, trusting = f"{secure.url}/api/models/acme/tiny", Trust(str(certificate[0]))
+    with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+        get(http.Http(5, 1, Trust()), url)
+    assert workers_of(os.getpid())
+    with pytest.raises(Unavailable, match="mismatch"):
+        get(http.Http(5, 1, trusting), url.replace("127.0.0.1", "127.1"))
+    assert b"acme/tiny" in get(http.Http(5, 1, trusting), url)
+    assert b"acme/tiny" in get(http.Http(5, 1, Trust(verify=False)), url)
+
+
+def test_an_idle_worker_ends_and_its_connection_is_not_reused(pool, secure, certificate):
+    client, url = http.Http(5, 1, Trust(str(certificate[0]))), f"{secure.url}/api/models/acme/tiny"
+    answer = get(client, url)
+    assert workers_of(os.getpid())
+    eventually(lambda: not workers_of(os.getpid()))
+    assert get(client, url) == answer
+
+
+@pytest.mark.parametrize("interpreter", ["/nonexistent", "/bin/false"])
+def test_the_daemon_decrypts_if_no_worker_starts(
+    pool, secure, certificate, monkeypatch, interpreter
+):
+    monkeypatch.setattr(sys, "executable", interpreter)
+    client = http.Http(5, 1, Trust(str(certificate[0])))
+    assert get(client, f"{secure.url}/acme/tiny/resolve/main/model.safetensors") == WEIGHTS
+
+
+def test_a_large_upload_arrives_whole(pool, certificate):
+    def answer_with_hash(exchange):
+        body = sha(exchange.rfile.read(int(exchange.headers["Content-Length"]))).encode()
+        exchange.send_response(200)
+        exchange.send_header("Content-Length", str(len(body)))
+        exchange.send_header("Connection", "close")
+        exchange.end_headers()
+        exchange.wfile.write(body)
+
+    client, server = (
+        http.Http(5, 1, Trust(str(certificate[0]))),
+        Listener(answer_with_hash, certificate),
+    )
+    server.start()
+    try:
+        sent = client.request("PUT", server.url, lambda _: {}, body=WEIGHTS)
+        assert client.content(*sent, 100).decode() == sha(WEIGHTS)
+    finally:
+        server.close()
