@@ -1,6 +1,7 @@
 """`modelfs doctor`."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,17 @@ def test_with_no_daemon_it_looks_as_one_would_and_changes_nothing(alone, tmp_pat
     status, checks = alone(MODELFS_LIMIT="lots", HF_ENDPOINT="nonsense")
     assert status == 2 and "MODELFS_LIMIT" in checks["config"]["found"]
     assert checks["origin"]["found"] == "HF_ENDPOINT is not a URL"
+
+
+def test_with_no_daemon_a_network_fault_keeps_its_own_cause(alone, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        status, checks = alone(HF_ENDPOINT=f"http://127.0.0.1:{closed.getsockname()[1]}")
+    assert (status, checks["origin"]["found"]) == (6, "cannot reach 127.0.0.1: Connection refused")
+
+    (bundle := tmp_path / "ca.pem").write_text("no certificate")
+    status, checks = alone(REQUESTS_CA_BUNDLE=str(bundle))
+    assert status == 2 and f"cannot load the CA bundle {bundle}" in checks["origin"]["found"]
 
 
 def test_unsuited_disks_and_kernels(tmp_path):

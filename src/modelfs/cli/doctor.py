@@ -39,21 +39,17 @@ def _print(check: Check) -> None:
 
 
 def _checks() -> Iterator[Check]:
-    daemon, installed = None, unit.find() is not None
+    daemon, status, installed = None, None, unit.find() is not None
     try:
         daemon = client.find()
         status = daemon.call(messages.GetStatus(), messages.Status)
     except NoDaemon as error:
-        # With no unit and no mount, this may well be the look before the first start.
-        expected = daemon or installed
-        yield (
-            failed("daemon", error)
-            if expected
-            else Check("daemon", "warning", error.cause, error.remedy)
-        )
-        yield from _without_daemon(installed)
-    else:
-        yield from _with_daemon(daemon, status)
+        if daemon or installed:
+            yield failed("daemon", error)
+        else:  # this may well be the look before the first start
+            yield Check("daemon", "warning", error.cause, error.remedy)
+    # Not in the handler, whose error would pass for the root cause of a later one.
+    yield from _with_daemon(daemon, status) if daemon and status else _without_daemon(installed)
     yield unit.check(service.unit_text("python"))
     yield host.updatedb(daemon.mount.point if daemon else service.MOUNT if installed else None)
 
