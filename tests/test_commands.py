@@ -134,7 +134,15 @@ def test_status_imports_nothing_heavy(fs):
 
 
 def test_every_command_in_the_table_loads():
-    assert re.findall(r"^  ([a-z]+) ", run("--help").stdout, re.MULTILINE) == sorted(cli.COMMANDS)
+    table = run("--help").stdout.partition("Commands:")[2]
+    assert re.findall(r"^  ([a-z]+) ", table, re.MULTILINE) == sorted(cli.COMMANDS)
+
+
+@pytest.mark.parametrize("group", [(), ("engine",), ("cluster",)])
+def test_a_group_alone_prints_its_help(group):
+    done = run(*group)
+    assert (done.returncode, done.stdout, done.stderr) == (0, run(*group, "--help").stdout, "")
+    assert not re.search(r"\w\.\.\.$", done.stdout, re.MULTILINE), "a summary is cut short"
 
 
 def test_status_says_which_read_path_and_why(mount):

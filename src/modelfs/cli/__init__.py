@@ -52,8 +52,8 @@ class _Commands(UserDict[str, click.Command]):
 def modelfs() -> None:
     """Hugging Face models at plain paths.
 
-    A TARGET is owner/name[@rev], a Hub URL, an engine's hash or a path in the mount. Where
-    there are several mounts, MODELFS_MOUNT chooses one.
+    A TARGET is owner/name[@rev], a Hub URL, s3://bucket/key, an engine's hash or a path in the
+    mount. Where there are several mounts, MODELFS_MOUNT chooses one.
     """
 
 
@@ -77,25 +77,30 @@ def _run(arguments: list[str]) -> int:
 
         return completion.answer(modelfs, instruction)
     try:
-        with (
-            tracked(arguments),
-            modelfs.make_context("modelfs", arguments.copy() or ["--help"]) as context,
-        ):
-            modelfs.invoke(context)
-        return 0
+        with tracked(arguments):
+            _invoke(arguments)
     except click.exceptions.Exit as exit_:
         return exit_.exit_code
+    except ModelfsError as error:
+        output.failure(error, as_json="--json" in arguments)
+        return error.exit_code
+    return 0
+
+
+def _invoke(arguments: list[str]) -> None:
+    """Click's failures and the system's leave here as ours."""
+    try:
+        with modelfs.make_context("modelfs", arguments.copy()) as context:
+            modelfs.invoke(context)
+    except click.exceptions.NoArgsIsHelpError as bare_group:
+        click.echo(bare_group.message)
     except click.UsageError as wrong:
         command = wrong.ctx.command_path if wrong.ctx else "modelfs"
-        error: ModelfsError = BadInput(wrong.format_message().rstrip("."), f"see {command} --help")
-    except ModelfsError as failure:
-        error = failure
+        raise BadInput(wrong.format_message().rstrip("."), f"see {command} --help") from None
     except BrokenPipeError:
         raise
     except OSError as failure:
-        error = ModelfsError(str(failure))
-    output.failure(error, as_json="--json" in arguments)
-    return error.exit_code
+        raise ModelfsError(str(failure)) from None
 
 
 def _end_by(signal_number: signal.Signals) -> None:

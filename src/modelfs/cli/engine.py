@@ -25,15 +25,12 @@ _POLL = 0.2  # seconds
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-@click.group(invoke_without_command=True)
-@click.pass_context
-def engine(context: click.Context) -> None:
+@click.group()
+def engine() -> None:
     """Engines: models converted or compiled on first read.
 
     A TARGET is an engine's path, its hash, or the hash's first 12 or more digits.
     """
-    if not context.invoked_subcommand:
-        click.echo(context.get_help())
 
 
 @engine.command()

@@ -30,7 +30,7 @@ _PLAIN_WIDTH = 200
 @click.command()
 @json_option
 def top(as_json: bool) -> None:
-    """Watch transfers, builds, who holds what, and what is evicted next.
+    """Watch transfers, builds, holders and the eviction order.
 
     q ends it. Off a terminal, it prints the view once.
     """

@@ -55,12 +55,8 @@ def _outcome(ending: BaseException | None) -> tuple[str | None, int]:
             return kind.__name__, code
         case errors.ModelfsError():
             return type(ending).__name__, ending.exit_code
-        case click.UsageError():
-            return errors.BadInput.__name__, errors.BadInput.exit_code
         case KeyboardInterrupt() | click.Abort():
             return events.INTERRUPTED, 128 + signal.SIGINT
         case BrokenPipeError():
             return events.BROKEN_PIPE, 128 + signal.SIGPIPE
-        case OSError():
-            return errors.ModelfsError.__name__, errors.ModelfsError.exit_code
     return events.CRASH, 1

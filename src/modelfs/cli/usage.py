@@ -17,7 +17,7 @@ _MOST_ROWS = 15
 @click.command()
 @json_option
 def usage(as_json: bool) -> None:
-    """Show the most used models, what the cache saved, and what came back after eviction."""
+    """Show the most used models, and what the cache has saved."""
     report = client.find().call(GetUsage(), UsageReport)
     output.result(as_json, report, _lines(report))
 
