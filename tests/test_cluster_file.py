@@ -290,6 +290,18 @@ def test_merges_that_loop_or_multiply_are_read_at_once():
         description.parse("executor: *nothing", "")
 
 
+def test_the_nearest_naming_of_the_file_wins(run, file, tmp_path):
+    (other := tmp_path / "other.yaml").write_text(with_mounts("/a:/b"))
+    assert run("-c", other, "path", "--to-host", "/b") == "/a\n"
+    assert run("-c", other, "path", "-c", file, "--to-host", "/workspace") == "/lustre/ada\n"
+    run("-c", other, "mounts", "add", "/c:/d")
+    assert "/c:/d" in other.read_text() and file.read_text() == CLEAN
+
+
+def test_a_wrong_time_names_its_option(run):
+    assert "'--queue-timeout': '5x' is not" in run("check", "--queue-timeout", "5x", code=2)
+
+
 def test_help_needs_no_cluster_package():
     script = "import sys, modelfs.cli.cluster; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -8,7 +8,7 @@ import click
 from msgspec.structs import replace
 
 from modelfs.cli import output, progress
-from modelfs.cli.options import json_option, target_argument
+from modelfs.cli.options import fetch_options, json_option, target_argument
 from modelfs.control import client
 from modelfs.control.messages import Choice, Fetched, FetchedFile, Option, Prefetch
 from modelfs.errors import BadInput
@@ -19,15 +19,7 @@ from modelfs.units import format_size
 def _command(name: str, summary: str, pin: bool) -> click.Command:
     @click.command(name, help=summary)
     @target_argument
-    @click.option(
-        "--include",
-        multiple=True,
-        metavar="PATTERN",
-        help="Take these files instead of what a loader needs. Repeatable.",
-    )
-    @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out. Repeatable.")
-    @click.option("--force", is_flag=True, help="Fetch again what is already cached.")
-    @click.option("--dry-run", is_flag=True, help="List the files, and fetch nothing.")
+    @fetch_options
     @json_option
     def command(
         target: Target,

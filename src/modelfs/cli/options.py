@@ -1,5 +1,6 @@
-"""The arguments and the option that commands share."""
+"""The arguments and options that commands share."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
@@ -8,6 +9,8 @@ from modelfs import targets
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
+
+Callback = Callable[..., None]
 
 
 def parse_target(context: click.Context, _: click.Parameter, text: str) -> targets.Target | None:
@@ -24,6 +27,19 @@ def complete_recipe(_: click.Context, __: object, word: str) -> "list[Completion
     from modelfs.cli import completion
 
     return completion.recipes(word)
+
+
+def fetch_options(command: Callback) -> Callback:
+    """Of `prefetch` and `pin`, on one host and on a cluster."""
+    instead = "Take these files instead of what a loader needs. Repeatable."
+    for option in (
+        click.option("--dry-run", is_flag=True, help="Show what is missing, and fetch nothing."),
+        click.option("--force", is_flag=True, help="Fetch again what is already cached."),
+        click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out. Repeatable."),
+        click.option("--include", multiple=True, metavar="PATTERN", help=instead),
+    ):
+        command = option(command)
+    return command
 
 
 target_argument = click.argument("target", callback=parse_target, shell_complete=complete_target)

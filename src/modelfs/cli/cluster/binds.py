@@ -1,20 +1,14 @@
 """The commands that need only the cluster file's mounts."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from modelfs.cli import output
 from modelfs.cli.cluster.options import cluster_file, file_option, load
 from modelfs.cli.options import json_option
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.group(invoke_without_command=True)
@@ -50,10 +44,9 @@ def add(context: click.Context, file: str | None, entries: tuple[str, ...], as_j
     from modelfs.cluster import editing
 
     assert context.parent
-    before = context.parent.params
-    added = editing.add_mounts(cluster_file(file or before["file"]), entries)
+    added = editing.add_mounts(cluster_file(file), entries)
     lines = [f"added {entry}" for entry in added] or ["already there"]
-    output.result(as_json or before["as_json"], {"added": added}, lines)
+    output.result(as_json or context.parent.params["as_json"], {"added": added}, lines)
 
 
 @click.command()

@@ -10,6 +10,7 @@ from modelfs import targets
 from modelfs.cli import output
 from modelfs.cli.cluster.options import duration_option, on_nodes
 from modelfs.cli.cluster.results import report
+from modelfs.cli.options import fetch_options
 from modelfs.errors import BadInput, ModelfsError
 from modelfs.names import STORES
 from modelfs.units import format_size
@@ -24,10 +25,7 @@ def _fetch_command(name: str, summary: str) -> click.Command:
     @click.command(name, help=summary)
     @on_nodes("2h")
     @click.argument("target")
-    @click.option("--include", multiple=True, metavar="PATTERN", help=f"As for `modelfs {name}`.")
-    @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave out. Repeatable.")
-    @click.option("--force", is_flag=True, help="Fetch again what is already cached.")
-    @click.option("--dry-run", is_flag=True, help="Show what each node lacks, and fetch nothing.")
+    @fetch_options
     @duration_option("--publish-timeout", "30m", "How long the rest wait for the shared tier.")
     def command(
         route: Route,

@@ -11,21 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from modelfs.cli.options import json_option
+from modelfs.cli.options import Callback, json_option
 from modelfs.errors import BadInput
 from modelfs.units import parse_duration
 
 if TYPE_CHECKING:
     from modelfs.cluster.description import Cluster
 
-
-Callback = Callable[..., None]
-
 _WEEK = 7 * 86400
 
 
 def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
-    if not 0 < (seconds := parse_duration(text)) <= _WEEK:
+    try:
+        seconds = parse_duration(text)
+    except BadInput as error:
+        raise click.BadParameter(str(error)) from None
+    if not 0 < seconds <= _WEEK:
         raise click.BadParameter("it must be over 0, and at most 7 days")
     return seconds
 
@@ -36,13 +37,22 @@ def duration_option(name: str, default: str, about: str) -> Callable[[Callback],
     )
 
 
+def _named_file(context: click.Context, _: click.Parameter, given: str | None) -> str | None:
+    """The option may also come before a subcommand's name."""
+    outer = context.parent.params.get("file") if context.parent else None
+    return given or outer or os.environ.get("MODELFS_CLUSTER")
+
+
 file_option = click.option(
-    "-c", "--cluster", "file", metavar="FILE", help="A cluster's YAML, or a list of hosts."
+    *("-c", "--cluster", "file"),
+    metavar="FILE",
+    callback=_named_file,
+    help="A cluster's YAML, or a list of hosts.",
 )
 
 
-def cluster_file(given: str | None) -> Path:
-    if not (name := given or os.environ.get("MODELFS_CLUSTER")):
+def cluster_file(name: str | None) -> Path:
+    if not name:
         raise BadInput("no cluster is named", "give --cluster FILE, or set MODELFS_CLUSTER")
     return Path(os.path.expanduser(name))
 
@@ -53,7 +63,7 @@ def load(file: str | None, listed: Sequence[str] = ()) -> Cluster:
     chosen = hosts.parse_list(line for text in listed for line in text.split("\n"))
     if listed and not chosen:
         raise BadInput("--hosts names no host")
-    if chosen and not file and not os.environ.get("MODELFS_CLUSTER"):
+    if chosen and not file:
         return description.Cluster("--hosts", chosen)
     found = description.parse(description.read(name := cluster_file(file))[1], str(name))
     return dataclasses.replace(found, hosts=chosen or found.hosts)
