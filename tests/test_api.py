@@ -31,6 +31,8 @@ def test_path_is_what_the_command_prints(fs, hub, monkeypatch):
     with monkeypatch.context() as patch:
         patch.chdir(fs.model(REPO))
         assert modelfs.path(Path("config.json")) == fs.model(REPO) / "config.json"
+        patch.setenv("HOME", str(fs.model(REPO)))
+        assert modelfs.path(Path("~/config.json")) == fs.model(REPO) / "config.json"
     assert hub.sent() == 0
 
 

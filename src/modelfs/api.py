@@ -68,7 +68,7 @@ def engine(
 
 def _text(target: Target) -> str:
     """A relative Path has lost its `./`, so it would pass for a repo id."""
-    return target if isinstance(target, str) else str(Path(target).absolute())
+    return target if isinstance(target, str) else str(Path(os.path.expanduser(target)).absolute())
 
 
 def _find(target: Target) -> tuple[client.Client, tuple[str, ...]]:
