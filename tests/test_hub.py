@@ -202,7 +202,8 @@ def test_tls_is_checked_against_the_given_ca_and_tunnelled(mount, tmp_path, vari
     with Hub(tls=certificate) as secure, Proxy() as proxy:
         secure.commit("acme/tiny", FILES)
         distrustful = mount(endpoint=secure.url, config=IMPATIENT)
-        assert "CERTIFICATE" in distrustful.json("why", "acme/tiny", check=False)["cause"]
+        why = distrustful.json("why", "acme/tiny", check=False)
+        assert "CERTIFICATE" in why["cause"] and "REQUESTS_CA_BUNDLE" in why["remedy"]
         load(mount(endpoint=secure.url, env={variable: certificate[0], "HTTPS_PROXY": proxy.url}))
         assert {request.method for request in proxy.requests} == {"CONNECT"}
 

@@ -265,6 +265,7 @@ def test_hf_cache_ls_lists_the_models(mount, tmp_path):
     python = python_as("root", tmp_path)
     done = run("env", *env, *python, "-m", "huggingface_hub.cli.hf", "cache", "ls", "--json")
     assert [entry["repo_id"] for entry in json.loads(done.stdout)] == ["acme/Tiny"]
+    assert "hub/blobs" not in fs.log()
 
 
 @pytest.mark.parametrize("kind", ["private", "gated"])

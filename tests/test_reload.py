@@ -44,9 +44,10 @@ def test_recipes_come_change_and_go(mount):
     fs = mount(config="")
     link = fs.path / "engines/by-name/mine/acme/tiny/main/engine"
     assert not link.exists()
-    fs.reload(recipe("mine"))
+    mine = recipe("mine", options={"size": "s"}, choices={"size": ["s", "m"]})
+    fs.reload(mine)
     assert link.read_text() == "ABC"
-    assert fs.reload(recipe("mine")).stdout == "changed: nothing\n"
+    assert fs.reload(mine).stdout == "changed: nothing\n"
     fs.reload(recipe("mine", 'echo new > "$2/engine"'))
     engine = add(fs, "mine")
     assert (engine / "engine").read_text() == "new\n"

@@ -90,6 +90,9 @@ def test_an_engine_is_built_from_a_prefix_or_a_key(mount, s3_bucket):
     prefix = fill(s3_bucket)
     fs = mount(config=recipe("upper", include=["config.json"]) + s3_bucket.config())
     engine = add(fs, "upper", prefix)
+    source = fs.json("engine", "ls")[0]["repo"]
+    assert source == prefix.replace("s3://", "stores/s3/")
+    assert f" engine of {source} is " in fs.cli("why", engine).stdout
     assert add(fs, "upper", f"{prefix}/config.json") == engine
     assert fs.json("status")["fetched_bytes"] == 0
     fs.restart()

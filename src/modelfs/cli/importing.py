@@ -26,7 +26,7 @@ from modelfs.units import format_size
 @click.option("--public", is_flag=True, help="Let every user of the host read it.")
 @json_option
 def import_(directory: str, name: str | None, public: bool, as_json: bool) -> None:
-    """Adopt a Hugging Face cache, or a plain folder, with no network.
+    """Adopt a Hugging Face cache or a folder, with no network.
 
     DIR is never changed. What is sound is taken, and the rest is listed.
     """

@@ -71,7 +71,7 @@ def _name(tree: Tree, client: Client, entry: Entry) -> str:
 
 
 def _engine_name(engine: Engine) -> str:
-    return f"{engine.spec.recipe} of {engine.spec.repo} ({engine.spec.hash[:SHORT_HASH]})"
+    return f"{engine.spec.recipe} of {engine.source} ({engine.spec.hash[:SHORT_HASH]})"
 
 
 def _build(engine: Engine, client: Client) -> messages.Build:

@@ -21,7 +21,9 @@ async def _find(
 ) -> tuple[Engine, TreePath]:
     """The engine, and the components below its folder. Builds nothing."""
     if path[:1] != (names.ENGINES,) or not path[1:]:
-        raise BadInput("this is not an engine", "give its hash or its path")
+        raise BadInput(
+            "this is not an engine", "give its hash, or the path that `engine add` prints"
+        )
     if path[1] != BY_NAME:
         engine, rest = tree.engine_tree.named(path[1], by_prefix=True), path[2:]
     else:
@@ -46,7 +48,7 @@ def describe(tree: Tree, engine: Engine) -> messages.Engine:
         hash=spec.hash,
         path=engine.path,
         recipe=spec.recipe,
-        repo=spec.repo,
+        repo=engine.source,
         commit=spec.commit,
         options=spec.options,
         builder=spec.tools.builder,
@@ -181,7 +183,7 @@ async def remove(
 async def state(tree: Tree, path: TreePath, client: Client) -> str:
     """For `why`. Raises what a read would meet."""
     engine, rest = await _find(tree, client, path)
-    engines, what = tree.engines, f"this {engine.spec.recipe} engine of {engine.spec.repo}"
+    engines, what = tree.engines, f"this {engine.spec.recipe} engine of {engine.source}"
     if revision := engines.built(engine):
         tree.number(revision, rest)
         built = f"{what} is built ({format_size(revision.size)})"

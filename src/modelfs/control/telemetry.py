@@ -71,7 +71,7 @@ class Telemetry:
             return Subject("(forgotten engines)", False, events.OTHER)
         built, seconds = tree.cache.catalog.revisions.get(entry), engine.state.seconds or 0
         pace = seconds / built.size if built and built.size else 0
-        return Subject(engine.spec.repo, not engine.state.restricted, engine.spec.recipe, pace)
+        return Subject(engine.source, not engine.state.restricted, engine.spec.recipe, pace)
 
     @hooks.harmless
     def _measure(self) -> None:

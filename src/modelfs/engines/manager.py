@@ -189,7 +189,7 @@ class Engines:
 
     async def _run(self, engine: Engine, inputs: dict[str, Blob]) -> tuple[Revision, Hold]:
         state, spec = engine.state, engine.spec
-        log.info("building %s: %s of %s", engine.path, spec.recipe, spec.repo)
+        log.info("building %s: %s of %s", engine.path, spec.recipe, engine.source)
         engine.activity, state.running = "building", True
         self._starts.put(spec.hash, self._deaths.pop(spec.hash, 0) + 1)
         engine.started = time.monotonic()

@@ -6,7 +6,7 @@ import msgspec
 
 from modelfs.cache import Cache
 from modelfs.cache.blob import disk_cost
-from modelfs.cache.catalog import Revision
+from modelfs.cache.catalog import Revision, object_path
 from modelfs.cache.entries import Entry, Hold
 from modelfs.engines.spec import Spec
 from modelfs.errors import Busy
@@ -41,6 +41,11 @@ class Engine:
     @property
     def path(self) -> str:
         return f"engines/{self.spec.hash}"
+
+    @property
+    def source(self) -> str:
+        """Its model's repo id, or the path in the mount of its object or prefix."""
+        return "/".join(object_path(self.spec.repo)).rstrip("/") or self.spec.repo
 
     def write_log(self, data: bytes) -> None:
         self.log += data

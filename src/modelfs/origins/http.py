@@ -40,8 +40,11 @@ def _loading(trust: Trust) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = "the CA bundle " if error.filename == trust.bundle else ""
-        raise BadInput(f"cannot load {kind}{error.filename}: {error.strerror}") from None
+        file, why = error.filename, error.strerror
+        if file == trust.bundle:
+            file = f"the CA bundle {file}"
+            why = "it is not valid PEM" if isinstance(error, ssl.SSLError) else why
+        raise BadInput(f"cannot load {file}: {why}") from None
 
 
 def origin_of(url: str) -> tuple[str, str | None, int]:
@@ -55,6 +58,8 @@ def unreachable(url: str, error: BaseException, remedy: str = CHECK_NETWORK) -> 
         error = deeper
     reason = getattr(error, "strerror", None) or type(error).__name__
     reason = "no answer in time" if isinstance(error, TimeoutError) else reason
+    if isinstance(error, ssl.SSLCertVerificationError):
+        remedy = "a private authority goes in REQUESTS_CA_BUNDLE, or in a store's ca_file"
     return Unavailable(f"cannot reach {urlsplit(url).hostname}: {reason}", remedy)
 
 

@@ -14,7 +14,7 @@ from io import FileIO
 from typing import TYPE_CHECKING, Any
 
 from modelfs.origins import tls_worker
-from modelfs.origins.tls_worker import ANSWER, FAILED, ORDER, READ, SHARED, WRITE, Trust
+from modelfs.origins.tls_worker import ANSWER, ORDER, READ, SHARED, UNTRUSTED, WRITE, Trust
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -62,8 +62,9 @@ class _Socket(socket.socket):
     def answer(self) -> int:
         if not (message := self._channel.recv(tls_worker.LONGEST_MESSAGE)):
             raise ConnectionError(0, "the TLS worker has let go of the connection")
-        if (size := int(ANSWER.unpack_from(message)[0])) == FAILED:
-            raise ssl.SSLError(0, message[ANSWER.size :].decode())
+        if (size := int(ANSWER.unpack_from(message)[0])) < 0:
+            kind = ssl.SSLCertVerificationError if size == UNTRUSTED else ssl.SSLError
+            raise kind(0, message[ANSWER.size :].decode())
         return size
 
 

@@ -22,8 +22,8 @@ from typing import NamedTuple
 SHARED = 1 << 20  # bytes for each connection
 ORDER = struct.Struct("<ci")  # READ or WRITE, and the most bytes
 READ, WRITE = b"r", b"w"
-ANSWER = struct.Struct("<i")  # bytes, or FAILED and then the cause
-FAILED = -1
+ANSWER = struct.Struct("<i")  # bytes, or one of these and then the cause
+FAILED, UNTRUSTED = -1, -2
 LONGEST_MESSAGE = 1 << 16
 
 _BULK = 1 << 17  # http.client asks for more than this only where it waits for all of it
@@ -129,7 +129,8 @@ def _take(message: bytes, descriptors: list[int], idle: float) -> None:
                 _Connection(channel, tls, memory).serve()
             except OSError as error:
                 cause = error.strerror or type(error).__name__
-                channel.send(ANSWER.pack(FAILED) + cause.encode())
+                kind = UNTRUSTED if isinstance(error, ssl.SSLCertVerificationError) else FAILED
+                channel.send(ANSWER.pack(kind) + cause.encode())
             finally:
                 tls.shutdown(socket.SHUT_RDWR)  # which tells the daemon's pool that it is gone
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
 from modelfs.errors import BadInput
@@ -70,13 +71,20 @@ def parse_like(default: Value, text: str) -> Value:
     return parsers[type(default)](text)
 
 
-def one_of(*choices: Value) -> Parser:
-    def parse(text: str) -> Value:
-        if (value := parse_like(choices[0], text)) not in choices:
-            raise BadInput(f"{text!r} is not one of {', '.join(map(spell, choices))}")
+@dataclass(frozen=True)
+class _OneOf:
+    """No closure, since a reload compares recipes."""
+
+    choices: tuple[Value, ...]
+
+    def __call__(self, text: str) -> Value:
+        if (value := parse_like(self.choices[0], text)) not in self.choices:
+            raise BadInput(f"{text!r} is not one of {', '.join(map(spell, self.choices))}")
         return value
 
-    return parse
+
+def one_of(*choices: Value) -> Parser:
+    return _OneOf(choices)
 
 
 def within(parse: Callable[[str], N], least: str, most: str) -> Callable[[str], N]:

@@ -56,6 +56,8 @@ class HubView:
             return Place(path, text=_MARKERS[path[1]], lease=FOREVER)
         if path[1] == LOCKS and len(path) <= 3:
             return Place(path, lease=FOREVER)
+        if path[1] == BLOBS:
+            raise Absent("hub/ has no blobs that repos share", "files are under snapshots/")
         name = _repo(path[1])
         if len(path) == 2:
             known = self._resolver.known_repo(name)
