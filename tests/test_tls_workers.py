@@ -114,7 +114,7 @@ def test_a_tunnel_through_a_proxy(mount, secure, certificate):
 @pytest.mark.filterwarnings("ignore:Unverified HTTPS")
 def test_workers_check_the_certificate_and_the_name(pool, secure, certificate):
     url, trusting = f"{secure.url}/api/models/acme/tiny", Trust(str(certificate[0]))
-    with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED.*private authority"):
+    with pytest.raises(Unavailable, match=r"CERTIFICATE_VERIFY_FAILED.*private authority"):
         get(http.Http(5, 1, Trust()), url)
     assert workers_of(os.getpid())
     with pytest.raises(Unavailable, match="mismatch"):
