@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from modelfs.cli import reload
 from modelfs.errors import BadInput
 from tests.support.readers import MIB, content, fails
 from tests.support.recipes import add, recipe, states
@@ -106,7 +107,19 @@ def test_a_new_token_replaces_the_credential(mount, hub, tmp_path):
     assert (fs.model("acme/secret") / "config.json").read_bytes() == b"secret"
     token.write_bytes(b"hf_\xff")
     assert fs.cli("reload", "--token-file", token, check=False).returncode == BadInput.exit_code
-    token.unlink()
+    mistyped = fs.cli("reload", "--token-file", tmp_path / "tokn", check=False)
+    assert mistyped.returncode == BadInput.exit_code and "tokn: No such file" in mistyped.stderr
+    hub.commit("acme/more", {"config.json": b"secret"}, private=True)
+    assert fs.model("acme/more").exists()
+    token.write_bytes(b"")
     fs.cli("reload", "--token-file", token)
     hub.commit("acme/other", {"config.json": b"secret"}, private=True)
     assert not fs.model("acme/other").exists() and "hf_new" not in fs.log()
+
+
+def test_the_service_needs_no_token_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(reload, "TOKEN_FILE", token := tmp_path / "token")
+    assert reload.read_token(token) == ""
+    token.symlink_to("moved")
+    with pytest.raises(BadInput, match="No such file"):
+        reload.read_token(token)
