@@ -402,3 +402,19 @@ def test_no_builder_reads_the_private_half_of_a_tiers_folder(mount, public_tmp):
     builder = recipe("it", script, reads=[str(public_tmp)])
     fs = mount(config=f'[shared]\nurl = "{public_tmp}/tier"\n{builder}')
     assert (add(fs, "it") / "engine").read_text() == "shown"
+
+
+def test_no_public_store_shows_the_private_half_of_a_tiers_folder(mount, public_tmp):
+    (tier := public_tmp / "nfs/tier").mkdir(parents=True)
+    (public_tmp / "link").symlink_to("nfs")
+    fs = mount(config="")
+
+    def refusal(store, url=tier, public="true"):
+        config = f'[stores.local]\npath = "{store}"\npublic = {public}\n[shared]\nurl = "{url}"'
+        return fs.reload(config, check=False).stderr
+
+    for store in ("nfs", "link", "nfs/tier", "nfs/tier/v1", "nfs/tier/v1/private/files"):
+        assert "the shared tier's private" in refusal(public_tmp / store)
+    for url in (public_tmp / "link/tier", "local://tier/below"):
+        assert "the shared tier's private" in refusal(tier.parent, url)
+    assert not refusal(tier.parent, public="false") and not refusal(tier / "datasets")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from modelfs.errors import Corrupt
 from modelfs.shared import layout
 from modelfs.shared.pointers import HUB_KINDS
+from modelfs.store_settings import TIER_VERSION
 
 COMMIT, DIGEST = "c" * 40, f"git-{'d' * 40}-6"
 KEY = "refs/7fcbae3e86f3bae748cf140cbdca41cb8338988ab1d000d8f02c2a87b15d85b6"
@@ -18,7 +19,7 @@ STORED = (
 
 def test_version_1():
     pointer = layout.Pointer("Acme/tiny", COMMIT, 1, 2)
-    assert (layout.VERSION, layout.pointer("Acme/tiny", "main")) == ("v1", KEY)
+    assert (TIER_VERSION, layout.pointer("Acme/tiny", "main")) == ("v1", KEY)
     assert layout.decode(KEY, STORED, layout.Pointer) == pointer
     assert layout.decode(layout.pointer("Acme/tiny", "v2"), STORED, layout.Pointer) is None
     assert layout.decode(KEY, STORED, layout.Files) is None

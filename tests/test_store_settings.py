@@ -85,11 +85,6 @@ def test_the_tier_is_in_a_store_or_a_folder(config):
         (f'{S3}[shared]\nurl = "s3://bucket/../x"', "names no bucket"),
         (f'{S3}[shared]\nurl = "s3://me:hush@bucket"', "names no bucket"),
         (f'{S3}[shared]\nurl = "s3://b"\npublish = true\npublish_private = true', "anybody can"),
-        (
-            '[stores.local]\npath = "/nfs"\npublic = true\n'
-            '[shared]\nurl = "/nfs/a/tier"\npublish = true\npublish_private = true',
-            "anybody can",
-        ),
     ],
 )
 def test_a_mistake_is_named_without_the_secret(config, text, words):

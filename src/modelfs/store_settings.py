@@ -13,6 +13,7 @@ from modelfs.recipes.values import at, hint, one_of, plain_text, switch, within
 from modelfs.units import parse_duration
 
 MAX_STORES = 256
+TIER_VERSION = "v1"  # a layout that older hosts would misread needs a new one
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
@@ -115,6 +116,11 @@ class SharedSettings:
         local = self.store if isinstance(self.store, LocalSettings) else None
         return local.path / self.bucket / self.prefix if local else None
 
+    @staticmethod
+    def half(private: bool) -> str:
+        """Where the tier's public or private keys are, below the prefix."""
+        return f"{TIER_VERSION}/{'private' if private else 'public'}"
+
 
 _KINDS: dict[str, type[StoreSettings]] = {
     "s3": S3Settings,
@@ -180,7 +186,7 @@ def shared_from(table: object, stores: Mapping[str, StoreSettings]) -> SharedSet
         shared = SharedSettings(store=store, bucket=bucket, prefix=prefix, **values)
         if shared.publish_private and not shared.publish:
             raise BadInput("publish_private is set, and publish is not", "set publish = true")
-        if shared.publish_private and any(_shows(one, shared) for one in [store, *stores.values()]):
+        if shared.publish_private and not store.private:
             raise BadInput(
                 "publish_private is set, and anybody can read this store",
                 "use a store with credentials, or a folder that is not public",
@@ -206,13 +212,6 @@ def no_such_store(name: str) -> BadInput:
         f"no endpoint is set for the store {name!r}",
         f"{variable.get(name, '')}add [stores.{name}] to the daemon's config",
     )
-
-
-def _shows(store: StoreSettings, shared: SharedSettings) -> bool:
-    """Whether everybody on the host can read the tier through this store."""
-    if isinstance(store, LocalSettings) and shared.folder:
-        return store.public and shared.folder.is_relative_to(store.path)
-    return store is shared.store and not store.private
 
 
 def _tier_place(url: str, stores: Mapping[str, StoreSettings]) -> tuple[StoreSettings, str, str]:

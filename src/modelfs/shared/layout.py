@@ -1,4 +1,4 @@
-"""The tier's keys and records. Pure. What older hosts would misread needs a new VERSION."""
+"""The tier's keys and records. Pure. What older hosts would misread needs a new TIER_VERSION."""
 
 import hashlib
 from typing import TypeVar
@@ -13,7 +13,6 @@ from modelfs.errors import Corrupt
 from modelfs.listing import MAX_FILES, Item, Listing
 from modelfs.units import MIB
 
-VERSION = "v1"
 MAX_RECORD = 128 * MIB
 SUMMED = MIB  # bytes of a file under each checksum
 SUM = 8  # bytes in a checksum

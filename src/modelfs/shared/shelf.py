@@ -36,7 +36,7 @@ class Area:
         self.shelf = shelf
         self.private = private
         self.writable = settings.publish_private if private else settings.publish
-        self._top = [settings.prefix, layout.VERSION, "private" if private else "public"]
+        self._top = [settings.prefix, settings.half(private)]
         self._damaged = Recent[Hashable, bool]()
 
     @property
