@@ -92,7 +92,8 @@ def test_eviction_frees_what_it_says_from_the_fewest_coldest_groups(cache, need)
     prefixes = [groups[:count] for count in range(len(groups) + 1)]
     enough = next((prefix for prefix in prefixes if gain(prefix) >= need), groups)
     assert freed == gain(victims) == gain(enough)
-    assert victims == [group for group in enough if freed_by(enough, *cache) & set(group[1])]
+    gone = freed_by(enough, *cache)
+    assert victims == [group for group in enough if not group[1] or gone & set(group[1])]
 
 
 # Listings

@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from modelfs import mounts
 from modelfs.cache.unpacked import Unpacked
+from modelfs.control import client, messages
 from modelfs.digest import MAX_SIZE
 from modelfs.errors import Corrupt
 from modelfs.listing import MAX_FILES, MAX_ITEMS, Item, Listing
@@ -76,6 +78,18 @@ def test_a_shared_file_is_reserved_for_as_long_as_any_owner_is_pinned(mount):
         settled(fs)
         reserved.append(fs.json("status")["reserved"] // 8192)
     assert reserved == [5, 9, 5, 0]
+
+
+def test_evicted_revisions_that_share_a_pinned_file_leave_the_index(mount):
+    fs = mount(start=False, config="")
+    crowd.fill_cache(fs.cache, REVISIONS)
+    fs.start().cli("pin", crowd.repo_name(0))
+    for name in set(crowd.FILES) - {"vocab.json"}:
+        fs.cli("rm", fs.model(crowd.repo_name(1)) / name)
+    fs.reload(f"limit = {fs.json('status')['used'] * 3 // 4}")
+    whole = [model for model in fs.json("ls") if model["cached"] == model["size"]]
+    assert fs.json("status")["models"] == len(whole) < REVISIONS - 1
+    assert (fs.model(crowd.repo_name(0)) / "vocab.json").read_bytes() == b"vocab.json of 0"
 
 
 def test_cached_reads_do_not_load_the_hubs_client(mount, hub):
@@ -175,3 +189,26 @@ def test_the_daemon_answers_during_a_long_removal(mount, hub):
         removal.result()
     os.close(folder)
     assert seen - {0, sum(map(len, files.values()))} and fs.json("ls") == []
+
+
+SLOW_HOLDS = """
+import runpy, sys, time
+from modelfs.cache.entries import Entries
+hold, sys.argv = Entries.hold, sys.argv[3:]
+Entries.hold = lambda *arguments: (time.sleep(0.01), hold(*arguments))[1]
+runpy.run_module("modelfs", run_name="__main__")
+"""
+
+
+def test_the_daemon_answers_while_a_prefetch_takes_its_holds(mount, hub):
+    hub.commit("acme/many", crowd.small_files(300, flat=True))
+    fs = mount(command_prefix=[sys.executable, "-c", SLOW_HOLDS])
+    daemon, seen = client.Client(mounts.mount_holding(fs.path)), set()
+    with ThreadPoolExecutor(1) as pool:
+        prefetch = pool.submit(fs.cli, "pin", "acme/many")
+        while not wait([prefetch], 0.02).done:
+            status = daemon.call(messages.GetStatus(), messages.Status)
+            if not status.fetched_bytes:
+                seen.add(status.reserved)
+        prefetch.result()
+    assert seen - {0, fs.json("status")["reserved"]}

@@ -86,6 +86,10 @@ class Budget:
         """What eviction could make free."""
         return max(0, self._capacity() - self._entries.reserved)
 
+    def taken(self) -> int:
+        """What is open, pinned, imported or promised."""
+        return self._entries.reserved + self._promised
+
     def first_to_go(self, entries: Iterable[Entry]) -> list[Entry]:
         def facts(entry: Entry) -> worth.Facts:
             if entry.seconds is None:  # only the rate counts, so a model's files need no sum
@@ -100,10 +104,10 @@ class Budget:
         entries = self._entries
         wanted = {digest for digest in digests if digest not in entries.held}
         need = sum(disk_cost(d.size) - entries.protected.get(d, 0) for d in wanted)
-        if all(map(self._is_whole, wanted)):
+        if all(map(self._store.complete, wanted)):
             # These add nothing to the disk, but may be the room that an open file was promised.
             tight = entries.reserved + need > self._last_ceiling
-            if tight and not all(map(self._is_whole, entries.held)):
+            if tight and not all(map(self._store.complete, entries.held)):
                 raise self._no_room(need)
         elif entries.reserved + need > self._capacity():
             raise self._no_room(need)
@@ -154,10 +158,6 @@ class Budget:
     def allow_for_record(self, size: int) -> None:
         """A pin may copy a listing of this size at any time."""
         self._largest_record = max(self._largest_record, size)
-
-    def _is_whole(self, digest: Digest) -> bool:
-        blob = self._store.blobs.get(digest)
-        return blob is not None and blob.verified
 
     def _ceiling(self) -> int:
         """Bytes of content that the limit allows."""
@@ -228,12 +228,14 @@ class Budget:
 
     def _evict(self, victims: list[Group]) -> None:
         for entry, digests in victims:
-            hooks.evicted(entry.key, self._entries.freed_by(digests))
-            before = self._store.used
-            for digest in digests:
+            freed, before = self._entries.freed_by(digests), self._store.used
+            # An idle entry also lets go of what others keep, or it would never leave the index.
+            for digest in digests if entry.holds else list(entry.files):
                 self._entries.unlink(entry, digest)
-            freed = format_size(before - self._store.used)
-            log.info("evicted %s of %s", freed, entry.key.lstrip("/") or "unclaimed files")
+            if digests:
+                hooks.evicted(entry.key, freed)
+                size = format_size(before - self._store.used)
+                log.info("evicted %s of %s", size, entry.key.lstrip("/") or "unclaimed files")
 
     def _no_room(self, need: int, *, disk: bool = True) -> NoSpace:
         taken = f"{format_size(self._entries.reserved)} is open or pinned"

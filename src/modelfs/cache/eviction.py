@@ -16,8 +16,8 @@ def choose(
 ) -> tuple[list[tuple[Owner, Sequence[File]]], int]:
     """The first groups that together free `need` bytes, and how much they free.
 
-    A file is freed only when all its owners let go. A group whose going would free nothing stays.
-    If `need` cannot be met, the answer is all that can be freed.
+    A file is freed only when all its owners let go. A group whose going would free nothing stays,
+    unless it is empty. If `need` cannot be met, the answer is all that can be freed.
     """
     taken, freed, total = [], set[File](), 0
     released = Counter[File]()
@@ -30,4 +30,4 @@ def choose(
             if released[file] == owners(file):
                 freed.add(file)
                 total += size(file)
-    return [(owner, files) for owner, files in taken if not freed.isdisjoint(files)], total
+    return [group for group in taken if not group[1] or not freed.isdisjoint(group[1])], total
