@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import time
 
 import pytest
@@ -55,6 +56,43 @@ def test_a_bad_builder_is_eio_with_its_log_and_a_back_off(mount, fault):
     assert words in cause and "last words" in cause and cause in fs.log()
     assert_nothing_is_left(fs.restart(), path)
     assert fs.json("why", path, check=False)["cause"] == cause
+
+
+@pytest.mark.parametrize("pieces", [1, 16], ids=["one file", "many files"])
+def test_a_build_that_open_files_crowd_out_is_enospc_until_they_close(mount, hub, pieces):
+    hub.commit("acme/large", {"model.bin": bytes(20 * MIB)})
+    script = f'for n in $(seq {pieces}); do head -c {16 // pieces}M /dev/zero > "$2/$n"; done'
+    fs = mount(limit="30MiB", config='build_backoff = "1h"\n' + recipe("big", script))
+    path = add(fs, "big")
+    with (fs.model("acme/large") / "model.bin").open("rb"):
+        until = time.monotonic() + 5  # past the time for which a refusal is remembered
+        while time.monotonic() < until:
+            with fails(errno.ENOSPC):
+                (path / "1").open()
+            time.sleep(0.2)
+        assert fs.json("why", path, check=False)["errno"] == "ENOSPC"
+        assert (builds(fs), states(fs)) == (1, {path.name: "not built"})
+    eventually(lambda: os.path.isdir(path))
+    assert len(os.listdir(path)) == pieces + 1 and builds(fs) == 2
+
+
+STUCK_STAGING = """
+import runpy, sys
+from modelfs.engines import outputs
+def clear(work):
+    raise OSError(16, "Device or resource busy")
+outputs.clear, sys.argv = clear, sys.argv[3:]
+runpy.run_module("modelfs", run_name="__main__")
+"""
+
+
+def test_a_staging_folder_that_cannot_be_cleared_fails_no_build_and_holds_nothing(mount):
+    fs = mount(config=recipe("upper"), command_prefix=[sys.executable, "-c", STUCK_STAGING])
+    assert (add(fs, "upper") / "engine").read_bytes() == b"CONFIG"
+    eventually(lambda: fs.json("status")["reserved"] == 0)
+    assert "resource busy" in fs.log()
+    fs.command_prefix = []
+    assert os.listdir(fs.restart().cache / "staging") == []
 
 
 def test_after_the_back_off_a_read_tries_again_and_engine_build_does_at_once(mount):

@@ -27,7 +27,7 @@ class Entry:
     files: dict[Digest, None] = field(default_factory=dict)  # least recently opened first
     holds: set["Hold"] = field(default_factory=set)
     imported: bool = False  # and so cannot be had again
-    whole: bool = False  # found to have all its files, and has lost none since
+    whole: bool | None = None  # whether an engine has all its files; None until somebody asks
 
     @property
     def is_safe(self) -> bool:

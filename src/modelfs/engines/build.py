@@ -40,20 +40,27 @@ class Builder:
         self, engine: Engine, recipe: Recipe, inputs: Mapping[str, Blob]
     ) -> tuple[Revision, Hold]:
         """The new files, and a hold on them for the caller to release."""
-        spec = engine.spec
         async with staging(self._cache) as stage:
-            stage.lay_out(inputs)
-            await stage.measure()
-            began = time.monotonic()
-            await self._run(engine, recipe, stage)
-            seconds = time.monotonic() - began
-            await stage.measure()
-            found = await trio.to_thread.run_sync(_collect, spec, recipe, stage.out)
-            # Sparse files take their full size once they are counted as content.
-            size = sum(disk_cost(file.stat().st_size) for file in set(found.values()))
-            stage.fit(max(size, stage.used))
-            listing, files = await trio.to_thread.run_sync(_list, spec, found)
-            return await self._install(engine, listing, files, stage, seconds)
+            try:
+                return await self._build(engine, recipe, inputs, stage)
+            finally:
+                engine.lacked = stage.lacked
+
+    async def _build(
+        self, engine: Engine, recipe: Recipe, inputs: Mapping[str, Blob], stage: Staging
+    ) -> tuple[Revision, Hold]:
+        stage.lay_out(inputs)
+        await stage.measure()
+        began = time.monotonic()
+        await self._run(engine, recipe, stage)
+        seconds = time.monotonic() - began
+        await stage.measure()
+        found = await trio.to_thread.run_sync(_collect, engine.spec, recipe, stage.out)
+        # Sparse files take their full size once they are counted as content.
+        size = sum(disk_cost(file.stat().st_size) for file in set(found.values()))
+        stage.fit(max(size, stage.used))
+        listing, files = await trio.to_thread.run_sync(_list, engine.spec, found)
+        return await self._install(engine, listing, files, stage, seconds)
 
     async def take(
         self,
@@ -122,7 +129,7 @@ class Builder:
         if status:
             await stage.measure()
             if status in _FILE_TOO_LARGE or stage.used >= largest * 0.99:
-                raise stage.outgrown()
+                raise stage.outgrown(largest)
             raise ModelfsError(_ending(status))
 
     async def _watch(self, engine: Engine, stage: Staging) -> None:
@@ -159,6 +166,7 @@ class Builder:
                 store.adopt(digest, path)
             entries.reweigh(digest)
         stage.take(0)
+        entry.whole = True
         entry.seconds = engine.state.seconds = seconds
         entries.touch(entry.key)
         entries.pin(entry, pinned)

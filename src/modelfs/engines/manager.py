@@ -105,7 +105,7 @@ class Engines:
         )
 
     def obstacle(self, engine: Engine) -> ModelfsError | None:
-        """What kept the last build from starting, such as an input that cannot be fetched."""
+        """What was in the last build's way, such as an input that cannot be fetched, or no room."""
         return self._obstacles.get(engine.spec.hash)
 
     async def check_tools(self, engine: Engine) -> None:
@@ -159,7 +159,7 @@ class Engines:
             revision, hold = await self._sharing.obtain(engine, build, afresh)
             self._obstacles.drop(engine.spec.hash)
         except ModelfsError as error:
-            if engine.activity:  # it never ran
+            if engine.activity:  # no builder has failed
                 self._obstacles.put(engine.spec.hash, error, _LONGEST_BACKOFF)
                 self._just_tried.put(engine.spec.hash, True, _REMEMBER_OBSTACLE)
             raise
@@ -182,6 +182,8 @@ class Engines:
                     continue
                 with ExitStack() as holding:
                     inputs = await self._hold_inputs(engine, upstream, holding)
+                    if engine.lacked and not retry:
+                        self._cache.budget.require(engine.lacked)
                     if time.monotonic() - checked > 1:
                         await self.check_tools(engine)
                     return await self._run(engine, inputs)
@@ -196,14 +198,15 @@ class Engines:
         engine.log.clear()
         self._obstacles.drop(spec.hash)
         self._record(engine)
-        began = time.monotonic()
         try:
             built = await self._builder.build(engine, self._config.recipes[spec.recipe], inputs)
         except Exception as error:
-            engine.activity = None
-            self._note_failure(engine, (cause := as_error(error)).cause)
-            hooks.built(spec.hash, 0, time.monotonic() - began, cause)
-            failure = self.failure(engine) or as_error(error)
+            failure = as_error(error)
+            hooks.built(spec.hash, 0, time.monotonic() - engine.started, failure)
+            if not isinstance(failure, NoSpace):  # which is an obstacle, and earns no back-off
+                engine.activity = None
+                self._note_failure(engine, failure.cause)
+                failure = self.failure(engine) or failure
             log.warning("%s: %s", engine.path, failure)
             raise failure from None
         else:

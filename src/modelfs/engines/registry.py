@@ -37,6 +37,7 @@ class Engine:
     log: bytearray = field(default_factory=bytearray)  # the end of it, while it is building
     log_end: int = 0
     started: float = 0  # its last build, by the monotonic clock
+    lacked: int = 0  # room, for want of which its last build was given up
 
     @property
     def path(self) -> str:
@@ -127,7 +128,7 @@ class Registry:
         cache, entry = self._cache, self.entry(engine)
         if not entry or not (revision := cache.catalog.revisions.get(entry.key)):
             return None
-        if not entry.whole:
+        if entry.whole is None:
             digests = (file.digest for file in cache.catalog.listing(revision).files)
             entry.whole = all(d in entry.files and d in cache.store.blobs for d in digests)
         return revision if entry.whole else None
