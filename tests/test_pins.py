@@ -109,18 +109,18 @@ def test_a_reload_drops_the_pin_under_way_and_takes_up_the_new_list(tmp_path):
     config = SimpleNamespace(pins=repo_lists.pins(["acme/done", "acme/down", "acme/stuck"]))
     cache = set()
 
-    async def ask(request, _):
+    async def ask(request, client):
         name = "/".join(request.path[1:]).partition("@")[0]
         if isinstance(request, messages.Unpin):
             return cache.discard(name)
         if name == "acme/down":
             raise Unavailable("down")
-        if not request.dry_run:
-            await trio.sleep(1e9 if name == "acme/stuck" else 0)
-            cache.add(name)
-        return messages.Fetched(name, "0" * 40, [], name in cache)
+        await trio.sleep(1e9 if name == "acme/stuck" else 0)
+        pins.note_pin(client, f"{name}@{'0' * 40}", name in cache)
+        cache.add(name)
+        return messages.Fetched(name, "0" * 40, [], True)
 
-    async def main(pins):
+    async def main():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(pins.run, ask)
             await trio.testing.wait_all_tasks_blocked()
@@ -132,7 +132,8 @@ def test_a_reload_drops_the_pin_under_way_and_takes_up_the_new_list(tmp_path):
 
     index = Index(tmp_path)
     try:
-        trio.run(main, Pins(config, index))
+        pins = Pins(config, SimpleNamespace(index=index, catalog=None))
+        trio.run(main)
     finally:
         index.close()
     assert cache == {"acme/new"}

@@ -9,7 +9,7 @@ import pytest
 
 import modelfs
 from tests.support.daemons import python_as
-from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled
+from tests.support.readers import MIB, as_user, content, eventually, fails, python, run, settled
 from tests.support.recipes import add, builds, recipe
 from tests.support.stores import folder
 
@@ -115,6 +115,75 @@ def test_config_pins_and_repo_rules(mount, ais_bucket):
     assert (folder(fs, ais_bucket) / "run/data/0.tar").read_bytes() == FILES["data/0.tar"]
     fs.reload(rules + ais_bucket.config())
     eventually(lambda: not any(rows(fs, "pinned").values()))
+
+
+def pinned(fs):
+    return {key.removeprefix("run/") for key, is_pinned in rows(fs, "pinned").items() if is_pinned}
+
+
+def test_a_config_pin_on_a_prefix_takes_only_its_own_pins_with_it(mount, local_bucket):
+    for name in ("before", "after", "unmatched.txt", "twice", "dropped", "own"):
+        local_bucket.put(f"run/{name}", name.encode())
+    store, run_ = local_bucket.config(), f"stores/local/{local_bucket.name}/run"
+    fs = mount(config=store)
+
+    def configure(*pins):
+        fs.reload(f"pins = [{', '.join(pins)}]\n{store}")
+        eventually(lambda: all(pin["state"] == "pinned" for pin in fs.json("status")["pins"]))
+
+    for name in ("before", "unmatched.txt"):
+        fs.cli("pin", f"{run_}/{name}")
+    configure(f'{{ target = "{run_}", exclude = "*.txt" }}', f'"{run_}/twice"')
+    fs.cli("pin", f"{run_}/after")
+    configure(f'{{ target = "{run_}", exclude = ["*.txt", "dropped"] }}', f'"{run_}/twice"')
+    users = {"before", "after", "unmatched.txt"}
+    assert pinned(fs) == {*users, "twice", "own"}
+    fs.restart()
+    configure(f'"{run_}/twice"')
+    assert pinned(fs) == {*users, "twice"}
+    fs.cli("unpin", f"{run_}/twice")
+    assert fs.json("status")["pins"][0]["state"] == "unpinned"
+
+
+def test_a_prefix_that_an_earlier_version_pinned_goes_with_its_line(mount, local_bucket):
+    fill(local_bucket)
+    fs, prefix = mount(config=local_bucket.config()), f"stores/local/{local_bucket.name}/run/data"
+    fs.cli("pin", prefix.removesuffix("/data"))
+    fs.stop()
+    with closing(sqlite3.connect(fs.cache / "index.db")) as index, index:
+        index.execute("INSERT INTO config_pins VALUES (?1, ?1)", (prefix,))
+    fs.start()
+    eventually(lambda: pinned(fs) == {"config.json"})
+
+
+STAT_INSIDE = """
+import os, sys
+os.chdir(sys.argv[1])
+os.setgroups([])
+os.setgid(65534)
+os.setuid(65534)
+for name in sys.stdin:
+    try:
+        print(os.stat(name.strip()).st_size, flush=True)
+    except OSError as error:
+        print(error.strerror, flush=True)
+"""
+
+
+def test_an_outsider_inside_a_store_that_turns_private_learns_no_more(mount, local_bucket):
+    fill(local_bucket)
+    fs = mount(config=local_bucket.config(public=True))
+    with python(STAT_INSIDE, folder(fs, local_bucket) / "run") as outsider:
+
+        def stat(name):
+            print(name, file=outsider.stdin, flush=True)
+            return outsider.stdout.readline().strip()
+
+        assert stat("config.json") == "3"
+        fs.reload(local_bucket.config())
+        local_bucket.put("run/new", b"secret")
+        assert {stat(name) for name in ("new", "missing", "data")} == {"Permission denied"}
+        eventually(lambda: stat("config.json") == "Permission denied")
 
 
 @pytest.mark.parametrize("event", ["reload", "restart"])

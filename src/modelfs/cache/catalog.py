@@ -2,14 +2,14 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
 from modelfs.cache.budget import Budget
-from modelfs.cache.entries import Entries
+from modelfs.cache.entries import Entries, Entry
 from modelfs.cache.index import Index
 from modelfs.cache.objects import ObjectIndex
 from modelfs.cache.schema import seal
@@ -141,6 +141,10 @@ class Catalog:
         found = [revision for repo in ids for revision in self.repos.get(repo, {}).values()]
         found.sort(key=lambda r: (not r.imported, not r.refs, r.is_snapshot))
         return found
+
+    def pinned(self, revisions: Iterable[Revision]) -> dict[Revision, Entry]:
+        entries = self._entries.by_key
+        return {it: entry for it in revisions if (entry := entries.get(it.key)) and entry.pinned}
 
     async def add(
         self, key: str, restricted: bool, modified: float, listing: Listing, imported: str = ""

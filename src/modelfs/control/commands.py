@@ -1,6 +1,7 @@
 """Hands each request to the code that answers it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import assert_never
 
 import trio
@@ -35,7 +36,7 @@ class Commands:
         self._settings = settings
         self._mount = mount
         self._finish_closes = finish_closes
-        self._pins = Pins(settings.config, tree.cache.index)
+        self._pins = Pins(settings.config, tree.cache)
         self._telemetry = Telemetry(tree, mount)
         nursery.start_soon(self._pins.run, self.answer)
         nursery.start_soon(self._telemetry.run)
@@ -90,10 +91,10 @@ class Commands:
                 return await explain(tree, request, client)
             case messages.Prefetch():
                 fetch = objects.prefetch if of_store else prefetch
-                fetched = await (engines.prefetch if of_engine else fetch)(tree, request, client)
-                if request.pin and not request.dry_run and isinstance(fetched, messages.Fetched):
-                    await self._pins.note_pin(fetched, client)
-                return fetched
+                on_pin = partial(self._pins.note_pin, client)
+                return await (engines.prefetch if of_engine else fetch)(
+                    tree, request, client, on_pin
+                )
             case messages.Unpin():
                 unpin = objects.unpin if of_store else manage.unpin
                 unpinned = await (engines.unpin if of_engine else unpin)(tree, request, client)

@@ -4,6 +4,7 @@ import codecs
 
 from modelfs import names
 from modelfs.control import durable, messages
+from modelfs.control.fetching import OnPin
 from modelfs.control.lookup import find, require_trust
 from modelfs.control.manage import PINNED, finish_removal, kept_open
 from modelfs.control.server import Client
@@ -89,9 +90,9 @@ async def build(tree: Tree, request: messages.BuildEngine, client: Client) -> me
 
 
 async def _build(
-    tree: Tree, engine: Engine, client: Client, force: bool, pin: bool = False
+    tree: Tree, engine: Engine, client: Client, force: bool, on_pin: OnPin | None = None
 ) -> None:
-    """Only the trusted may skip the back-off after a failure."""
+    """With `on_pin`, pin it too. Only the trusted may skip the back-off after a failure."""
     engines = tree.engines
     if force:
         require_trust(tree, client, "replace engines")
@@ -102,13 +103,14 @@ async def _build(
     engines.drop_if_used_up(engine, 0)
     start, before = engines.build if force else engines.ensure, engines.built(engine)
     revision = await start(engine, retry=client.trusted)
-    if pin:  # at once, while a new engine is still held
+    if on_pin:  # at once, while a new engine is still held
         entry = tree.cache.entries.by_key[revision.key]
         tree.cache.budget.admit(entry.files)
+        on_pin(engine.path, entry.pinned)
         tree.cache.entries.pin(entry, True)
     blobs = (tree.cache.store.blobs.get(f.digest) for f in tree.listing(revision).files if f.digest)
     saved = revision is before and all(blob and blob.published for blob in blobs)
-    with durable.required(force or pin or not saved):
+    with durable.required(force or bool(on_pin) or not saved):
         await engines.save(revision)
         await tree.cache.index.flush()  # the save may have begun before the pin
     await engines.hand_over(engine)
@@ -116,7 +118,9 @@ async def _build(
         await outlast_leases()
 
 
-async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> messages.Fetched:
+async def prefetch(
+    tree: Tree, request: messages.Prefetch, client: Client, on_pin: OnPin
+) -> messages.Fetched:
     if request.include or request.exclude:
         raise BadInput("an engine is built whole", "leave out --include and --exclude")
     if request.pin:
@@ -126,7 +130,7 @@ async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> me
         raise BadInput(f"the recipe {engine.spec.recipe} is not reusable, so it cannot be pinned")
     before = tree.engines.built(engine)
     if not request.dry_run:
-        await _build(tree, engine, client, request.force, request.pin)
+        await _build(tree, engine, client, request.force, on_pin if request.pin else None)
     revision, entry = tree.engines.built(engine), tree.engines.registry.entry(engine)
     files = tree.listing(revision).files if revision else []
     report = [messages.FetchedFile(file.path, file.size, before is not None) for file in files]
@@ -194,7 +198,7 @@ async def state(tree: Tree, path: TreePath, client: Client) -> str:
         return f"{what} is {engine.activity}"
     await engines.check_tools(engine)
     if obstacle := engines.obstacle(engine):
-        cause = f"the last read could not start a build: {obstacle.cause}"
+        cause = f"the last read could not have it built: {obstacle.cause}"
         raise type(obstacle)(cause, f"{obstacle.remedy}; the next read tries again")
     if failure := engines.failure(engine):
         raise failure

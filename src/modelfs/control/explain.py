@@ -25,7 +25,7 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
             state = await engines.state(tree, request.path, client)
             return messages.Explanation(path, True, None, state, READ_ONLY, 0)
         target = await find(tree, client, request.path)
-        missing = {file.path: file for file in target.files if not is_cached(tree, file)}
+        missing = {it.path: it for it in target.files if not tree.cache.store.complete(it.digest)}
         prefix = f"{target.revision.path()}/"
         for failed, error in tree.failures.under(target.revision.path(target.path)):
             if file := missing.get(failed.removeprefix(prefix)):
@@ -45,11 +45,6 @@ async def explain(tree: Tree, request: messages.Explain, client: Client) -> mess
     if target.place.path != request.path[: len(target.place.path)]:
         remark = f"a loader's path ends in a revision: {path}/{names.DEFAULT_REV}"
     return messages.Explanation(path, True, None, _state(target, missing), remark, 0)
-
-
-def is_cached(tree: Tree, file: Item) -> bool:
-    blob = tree.cache.store.blobs.get(file.digest) if file.digest else None
-    return blob is not None and blob.verified
 
 
 def _needed(tree: Tree, target: Target) -> list[str]:

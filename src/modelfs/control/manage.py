@@ -5,6 +5,7 @@ import os
 import trio
 
 from modelfs import processes
+from modelfs.cache.catalog import Revision
 from modelfs.cache.entries import Entry, Hold
 from modelfs.control import messages, report
 from modelfs.control.lookup import Target, find, find_all, require_trust
@@ -20,12 +21,16 @@ CONFIG_PID = -1  # of the holds that the config's pins take
 
 async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
     require_trust(tree, client, "unpin models")
-    entries, unpinned = tree.cache.entries, []
-    for target in await find_all(tree, client, request.path):
-        if (entry := entries.by_key.get(target.revision.key)) and entry.pinned:
-            entries.pin(entry, False)
-            unpinned.append(report.model(tree.cache, target.revision))
-    await tree.cache.index.flush()
+    targets = await find_all(tree, client, request.path)
+    return await unpin_all(tree, [target.revision for target in targets])
+
+
+async def unpin_all(tree: Tree, revisions: list[Revision]) -> list[messages.Model]:
+    cache, pinned = tree.cache, tree.cache.catalog.pinned(revisions)
+    for entry in pinned.values():
+        cache.entries.pin(entry, False)
+    unpinned = [report.model(cache, revision) for revision in pinned]
+    await cache.index.flush()
     return unpinned
 
 

@@ -1,22 +1,21 @@
 """The commands, where their target is a key or a prefix in a store."""
 
 import errno
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import trio
 
 from modelfs import selection
+from modelfs.cache import Cache
 from modelfs.cache.catalog import Revision
-from modelfs.control import durable, messages, report
-from modelfs.control.explain import READ_ONLY, is_cached
+from modelfs.control import durable, fetching, messages
+from modelfs.control.explain import READ_ONLY
 from modelfs.control.lookup import open_store, require_trust
-from modelfs.control.manage import PINNED, finish_removal, kept_open
-from modelfs.control.prefetch import discard
+from modelfs.control.manage import PINNED, finish_removal, kept_open, unpin_all
+from modelfs.control.pacing import Pace
 from modelfs.control.server import Client
 from modelfs.errors import BadInput, Denied, ModelfsError, NoSpace, NotFound
 from modelfs.origins.protocol import Changed
-from modelfs.transfer.download import Need
-from modelfs.transfer.reader import fetch_all
 from modelfs.tree.branches import outlast_leases
 from modelfs.tree.objects import overwritten
 from modelfs.tree.place import TreePath
@@ -34,15 +33,17 @@ async def locate(tree: Tree, request: messages.Locate, client: Client) -> messag
     return messages.Location("/".join(request.path), "", "", "")
 
 
-async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> messages.Fetched:
+async def prefetch(
+    tree: Tree, request: messages.Prefetch, client: Client, on_pin: fetching.OnPin
+) -> messages.Fetched:
     if request.pin or request.force:
         require_trust(tree, client, "pin objects" if request.pin else "replace cached files")
     store = open_store(tree, client, request.path)
     with suppress(Changed):
-        return await _prefetch(tree, store, request, client)
+        return await _prefetch(tree, store, request, client, on_pin)
     store.give_up(request.path, client.pid)
     try:
-        return await _prefetch(tree, store, request, client)
+        return await _prefetch(tree, store, request, client, on_pin)
     except Changed:
         if any(store.is_loading(store.folder(it)) for it in (request.path, request.path[:-1])):
             raise overwritten() from None
@@ -50,7 +51,11 @@ async def prefetch(tree: Tree, request: messages.Prefetch, client: Client) -> me
 
 
 async def _prefetch(
-    tree: Tree, store: StoreNames, request: messages.Prefetch, client: Client
+    tree: Tree,
+    store: StoreNames,
+    request: messages.Prefetch,
+    client: Client,
+    on_pin: fetching.OnPin,
 ) -> messages.Fetched:
     """A prefix may be a dataset, so all of it is taken unless patterns say otherwise."""
     cache, (folder, infos) = tree.cache, await tree.objects.walk(request.path)
@@ -59,54 +64,44 @@ async def _prefetch(
         sizes = {name: info.size for name, info in infos.items()}
         patterns = request.include or ("*",), request.exclude
         names = (await trio.to_thread.run_sync(selection.choose, sizes, *patterns)).files
-    revisions, files, fetched = [], [], []
+    wanted, fetched, pace = {}, [], Pace()
     for name in names:
-        revisions.append(store.revision((*folder, *name.split("/")), infos[name]))
-        files.append(file := tree.objects.remote(revisions[-1]))
-        blob = cache.store.intact(file.digest)
-        fetched.append(messages.FetchedFile(name, file.digest.size, bool(blob and blob.verified)))
-        await trio.lowlevel.checkpoint()
+        await pace.step()
+        revision = store.revision((*folder, *name.split("/")), infos[name])
+        wanted[revision] = [file := tree.objects.remote(revision)]
+        fetched.append(fetching.describe(tree, name, file))
     if not request.dry_run:
-        if request.force:
-            await discard(tree, files)
-        cache.budget.admit(file.digest for file in files)
-        with ExitStack() as holding:
-            readers = await tree.files.hold_objects(revisions, client.pid, holding)
-            total = sum(file.digest.size for file in files)
-            client.progress = lambda: (sum(r.blob.present for r in readers if r.blob), total)
-            await fetch_all(readers, Need.SAVED)
-            for revision in revisions if request.pin else ():
-                _move_pin(tree, revision)
+        async with fetching.saved(tree, wanted, client, afresh=request.force):
+            for revision in wanted if request.pin else ():
+                _move_pin(cache, revision, on_pin)
+                await pace.step()
             await durable.save(cache, durable.is_news(request, fetched))
-    entries = [cache.entries.by_key.get(revision.key) for revision in revisions]
+    entries = [cache.entries.by_key.get(revision.key) for revision in wanted]
     pinned = bool(entries) and all(entry and entry.pinned for entry in entries)
     return messages.Fetched("/".join(request.path), "", fetched, pinned)
 
 
-def _move_pin(tree: Tree, revision: Revision) -> None:
+def _move_pin(cache: Cache, revision: Revision, on_pin: fetching.OnPin) -> None:
     """No path leads to a key's earlier versions."""
-    for version in tree.cache.catalog.objects.versions(revision.object_path):
-        entry = tree.cache.entries.by_key.get(version.key)
-        if entry and entry.pinned != (version is revision):
-            tree.cache.entries.pin(entry, version is revision)
+    earlier = cache.catalog.pinned(cache.catalog.objects.versions(revision.object_path))
+    on_pin("/".join(revision.object_path), bool(earlier))
+    if not earlier.pop(revision, None):
+        cache.entries.pin(cache.entries.by_key[revision.key], True)
+    for entry in earlier.values():
+        cache.entries.pin(entry, False)
 
 
 async def unpin(tree: Tree, request: messages.Unpin, client: Client) -> list[messages.Model]:
     require_trust(tree, client, "unpin objects")
-    entries, unpinned = tree.cache.entries, []
-    for revision in _known(tree, request.path):
-        if (entry := entries.by_key.get(revision.key)) and entry.pinned:
-            entries.pin(entry, False)
-            unpinned.append(report.model(tree.cache, revision))
-    await tree.cache.index.flush()
-    return unpinned
+    return await unpin_all(tree, _known(tree, request.path))
 
 
 async def remove(tree: Tree, request: messages.Remove, client: Client) -> messages.Removed:
     require_trust(tree, client, "remove objects")
     cache = tree.cache
-    before, removed, kept = cache.store.used, [], []
+    before, removed, kept, pace = cache.store.used, [], [], Pace()
     for revision in _known(tree, request.path):
+        await pace.step()
         entry, path = cache.entries.by_key.get(revision.key), "/".join(revision.object_path)
         if entry and entry.pinned:
             kept.append(messages.Kept(path, PINNED))
@@ -146,8 +141,7 @@ async def refresh(tree: Tree, request: messages.Refresh, client: Client) -> mess
     finally:
         await outlast_leases()
     new = _state(store, path) or fingerprint()
-    entries = (tree.cache.entries.by_key.get(revision.key) for revision in _versions(tree, path))
-    pinned = old != new and any(entry and entry.pinned for entry in entries)
+    pinned = old != new and bool(tree.cache.catalog.pinned(_versions(tree, path)))
     return messages.Refreshed("/".join(path), "", old, new, pinned)
 
 
@@ -198,4 +192,4 @@ async def _explain(tree: Tree, path: TreePath, client: Client) -> str:
 
 
 def _is_cached(tree: Tree, revision: Revision) -> bool:
-    return all(is_cached(tree, file) for file in tree.listing(revision).files)
+    return all(tree.cache.store.complete(file.digest) for file in tree.listing(revision).files)

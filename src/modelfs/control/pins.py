@@ -4,18 +4,20 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
 from modelfs import targets
-from modelfs.cache.index import Index
+from modelfs.cache import Cache
 from modelfs.cache.pin_claims import Claims
 from modelfs.config import Config
 from modelfs.control import messages
 from modelfs.control.manage import CONFIG_PID
+from modelfs.control.pacing import Pace
 from modelfs.control.server import Client, Handler
 from modelfs.errors import ModelfsError, NotFound, Unavailable, as_error
+from modelfs.names import STORES
 from modelfs.repo_lists import Pin
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,8 @@ _REFUSAL = 60, 3600
 class _Task:
     pin: Pin
     state: str = "waiting"
-    name: str = ""  # of what it pinned
+    names: set[str] = field(default_factory=set)  # of what it pinned
+    is_news: bool = False  # some of that was not pinned before
     error: ModelfsError | None = None
     wait: float = 0
     due: float = -math.inf
@@ -39,10 +42,13 @@ class _Task:
 
 
 class Pins:
-    def __init__(self, config: Config, index: Index) -> None:
+    _running: _Task
+
+    def __init__(self, config: Config, cache: Cache) -> None:
         self._config = config
-        self._index = index
-        self._claims = Claims(index)
+        self._cache = cache
+        self._claims = Claims(cache.index)
+        self._spell_out_prefixes()
         self._round = trio.CancelScope()
         self._tasks = [_Task(pin) for pin in config.pins]
 
@@ -57,19 +63,26 @@ class Pins:
             for task in self._tasks
         ]
 
-    async def note_pin(self, fetched: messages.Fetched, client: Client) -> None:
-        """What a user has pinned is the user's from then on, and outlasts the config's pin."""
-        name = messages.name_of(fetched)
-        if client.pid != CONFIG_PID and (claimants := self._claims.claimants(name)):
+    def note_pin(self, client: Client, name: str, pinned: bool) -> None:
+        """Call just before the pin, so that no crash makes one of the config's look like a user's.
+
+        What a user has pinned is the user's from then on, and outlasts the config's pin.
+        """
+        claimants = self._claims.claimants(name)
+        if client.pid != CONFIG_PID:
             for target in claimants:
                 self._claims.drop(target, name)
-            await self._index.flush()
+            return
+        self._running.names.add(name)
+        self._running.is_news |= not pinned
+        if claimants or not pinned:
+            self._claims.add(self._running.target, name)
 
     def note_unpin(self, unpinned: list[messages.Model]) -> None:
         """A user's unpin stands until the next start or reload."""
-        names = {messages.name_of(model) for model in unpinned}
+        names = {it.repo if _object_path(it.repo) else messages.name_of(it) for it in unpinned}
         for task in self._tasks:
-            if task.state == "pinned" and task.name in names:
+            if task.state == "pinned" and not names.isdisjoint(task.names):
                 task.state = "unpinned"
 
     async def run(self, ask: Handler) -> None:
@@ -94,41 +107,55 @@ class Pins:
                 task.state, task.error = "pinned", None
 
     async def _pin(self, task: _Task, ask: Handler) -> None:
-        # The claim is written first, so that no crash makes the pin look like a user's.
-        planned = await _prefetch(ask, task.pin, dry_run=True)
-        expected = messages.name_of(planned)
-        if not planned.pinned or self._claims.claimants(expected):
-            self._claims.add(task.target, expected)
-        task.name = name = messages.name_of(await _prefetch(ask, task.pin, dry_run=False))
-        if name != expected:  # the branch moved in between
-            self._claims.add(task.target, name)
-        if not planned.pinned:
-            log.info("pinned %s, as the config asks", name)
-        await self._release(ask, lambda target, pinned: target == task.target and pinned != name)
+        self._running, pin, task.names = task, task.pin, set()
+        answer = await ask(
+            messages.Prefetch(pin.path, pin.include, pin.exclude, pin=True), _client()
+        )
+        if isinstance(answer, messages.Choice):
+            raise answer.error()
+        if task.is_news:
+            log.info("pinned %s, as the config asks", task.target)
+        await self._release(ask, lambda it, name: it == task.target and name not in task.names)
 
     async def _release(self, ask: Handler, outdated: Callable[[str, str], bool]) -> None:
-        for target, name in [pair for pair in self._claims.pairs if outdated(*pair)]:
+        pace = Pace()
+        for target, name in [pair for pair in self._claims.pairs() if outdated(*pair)]:
+            await pace.step()
             try:
                 if self._claims.claimants(name) == {target}:
-                    with suppress(NotFound):
-                        await ask(messages.Unpin(targets.parse_name(name)), _client())
-                        log.info("unpinned %s, which the config no longer asks for", name)
+                    await self._unpin(name, ask)
                 self._claims.drop(target, name)
             except Exception as exception:
                 log.warning("%s could not be unpinned: %s", name, as_error(exception))
+
+    async def _unpin(self, name: str, ask: Handler) -> None:
+        catalog = self._cache.catalog
+        if path := _object_path(name):  # a request would take what is below it too
+            for entry in catalog.pinned(catalog.objects.versions(path)).values():
+                self._cache.entries.pin(entry, False)
+            return
+        with suppress(NotFound):
+            await ask(messages.Unpin(targets.parse_name(name)), _client())
+            log.info("unpinned %s, which the config no longer asks for", name)
+
+    def _spell_out_prefixes(self) -> None:
+        """A cache may hold one claim for a whole prefix, which stands for all pinned below it."""
+        catalog = self._cache.catalog
+        for target, name in self._claims.pairs():
+            if (path := _object_path(name)) and not catalog.objects.versions(path):
+                for revision in catalog.pinned(catalog.objects.below(path)):
+                    self._claims.add(target, "/".join(revision.object_path))
+                self._claims.drop(target, name)
 
 
 def _client() -> Client:
     return Client(CONFIG_PID, trusted=True)
 
 
-async def _prefetch(ask: Handler, pin: Pin, dry_run: bool) -> messages.Fetched:
-    request = messages.Prefetch(pin.path, pin.include, pin.exclude, dry_run=dry_run, pin=True)
-    answer = await ask(request, _client())
-    if isinstance(answer, messages.Choice):
-        raise answer.error()
-    assert isinstance(answer, messages.Fetched)
-    return answer
+def _object_path(name: str) -> tuple[str, ...]:
+    """Empty for a model, even one of an owner called stores, and for an engine."""
+    path = tuple(name.split("/"))
+    return path if path[0] == STORES and len(path) > 2 else ()
 
 
 def _put_off(task: _Task, error: ModelfsError) -> None:

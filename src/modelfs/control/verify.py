@@ -99,7 +99,7 @@ async def _lost_earlier(cache: Cache, known: set[str]) -> list[tuple[BadFile, li
             if file.digest and file.digest not in store.blobs and revision.key in entries.by_key:
                 entries.link(revision.key, file.digest)
                 suspects.add(file.digest)
-    lost = (d for d in suspects - known if not ((blob := store.blobs.get(d)) and blob.verified))
+    lost = (d for d in suspects - known if not store.complete(d))
     return [_describe(cache, digest, "missing") for digest in lost if digest in entries.owners]
 
 

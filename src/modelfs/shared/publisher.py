@@ -128,9 +128,9 @@ class Publisher:
         return found
 
     def _file_upload(self, digest: Digest) -> Upload | None:
-        blob = self._cache.store.blobs.get(digest)
-        ready = blob and blob.verified and digest.size and digest.startswith(pointers.HUB_KINDS)
-        return partial(copies.upload, blob) if blob and ready else None
+        blob = self._cache.store.complete(digest)
+        shared = digest.size and digest.startswith(pointers.HUB_KINDS)
+        return partial(copies.upload, blob) if blob and shared else None
 
     def _names_upload(
         self, revision: Revision, named: dict[tuple[str, str], float]

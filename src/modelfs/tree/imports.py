@@ -16,7 +16,6 @@ from modelfs.cache import Cache, hashing
 from modelfs.cache.catalog import Ref, Revision
 from modelfs.cache.intake import Intake, Tally
 from modelfs.config import Config
-from modelfs.digest import Digest
 from modelfs.errors import Corrupt, ModelfsError, Offline, Unavailable
 from modelfs.flights import Flights
 from modelfs.listing import Item, Listing
@@ -171,8 +170,8 @@ class Imports:
         """A file that came with no hash may be the Hub's under another kind of digest."""
         if theirs == ours:
             return
-        blob = self._cache.store.blobs.get(ours.digest or Digest())
-        if not (theirs and theirs.digest and blob and blob.verified and theirs.size == ours.size):
+        blob = self._cache.store.complete(ours.digest)
+        if not (theirs and theirs.digest and blob and theirs.size == ours.size):
             raise _differs()
         with blob.open() as file:
             try:
