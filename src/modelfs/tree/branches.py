@@ -38,24 +38,28 @@ class Branches:
         if ref := self._cache.catalog.ref(name, rev):
             ref.still_until = max(ref.still_until, time.time() + LEASE)
 
-    async def freshen(self, name: str, rev: str) -> None:
+    async def freshen(self, name: str, rev: str) -> bool:
         """Ask the Hub if it is time to. Move only straight after it has answered, since a move
-        during an outage would trade a cached commit for one that cannot be fetched."""
+        during an outage would trade a cached commit for one that cannot be fetched.
+
+        False if it has not waited, so that the name still means the same.
+        """
         ref, now = self._cache.catalog.ref(name, rev), time.time()
         if not ref or ref.fixed or ref.revision.imported or now < ref.retry_at:
-            return
+            return False
         idle = self._is_idle(ref)
         if 0 <= now - ref.checked < self._config.branch_ttl and not (ref.newer and idle):
-            return
+            return False
         check = self._checks.join(ref, lambda: self._check(ref))
         if not idle:
-            return
+            return False
         with trio.move_on_after(WAIT_FOR_CHECK):
             newer = await check.result()
             if newer and self._is_idle(ref):
                 self._move(ref, newer)
-            return
+            return True
         ref.still_until = time.time() + max(self._config.branch_hold, LEASE)
+        return True
 
     async def refresh(self, name: str, rev: str) -> Revision:
         """Move now, under each name of the repo, and return once every reader sees it."""

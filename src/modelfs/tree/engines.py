@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from modelfs import names
+from modelfs.access import Access
 from modelfs.cache.catalog import Revision
 from modelfs.config import Config
 from modelfs.engines.manager import Engines
@@ -14,6 +15,7 @@ from modelfs.recent import Recent
 from modelfs.tree.branches import Branches
 from modelfs.tree.models import Reading, readings
 from modelfs.tree.place import FOREVER, LEASE, Page, Place, TreePath
+from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
 
 BY_NAME = "by-name"
@@ -43,12 +45,16 @@ class EngineTree:
         engines: Engines,
         resolver: Resolver,
         branches: Branches,
+        policy: Policy,
+        access: Access,
         config: Config,
     ) -> None:
         self._engines = engines
         self._registry = engines.registry
         self._resolver = resolver
         self._branches = branches
+        self._policy = policy
+        self._access = access
         self._config = config
         self._links = Recent[TreePath, Link]()
 
@@ -79,19 +85,27 @@ class EngineTree:
         link = is_link(path)
         return Place(path, link=link, lease=FOREVER if link else LEASE)
 
-    async def lookup(self, path: TreePath, pid: int) -> Place | None:
-        return self.peek(path)
+    async def lookup(self, path: TreePath, peeked: Place | None, pid: int) -> Place | None:
+        return peeked
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:
-        return self.peek(path) or Place(path, await self._engines.ensure(self.named(path[1])))
+        engine = self.named(path[1])
+        self._access.require_reader(trusted or not engine.state.restricted)
+        self._policy.require_engine(engine)
+        return Place(path, await self._engines.ensure(engine))
 
-    async def model(self, path: TreePath) -> Revision:
+    async def follow(self, path: TreePath, trusted: bool) -> Engine:
         reading = _model_of(path)
         assert reading and reading.rev
         await self._branches.freshen(reading.name, reading.rev)
-        return await self._resolver.resolve(reading.name, reading.rev)
+        model = await self._resolver.resolve(reading.name, reading.rev)
+        self._access.require_reader(trusted or not model.restricted)
+        self._policy.require(model)
+        engine = await self._target(path, model)
+        self._access.require_reader(trusted or not engine.state.restricted)
+        return engine
 
-    async def follow(self, path: TreePath, model: Revision) -> Engine:
+    async def _target(self, path: TreePath, model: Revision) -> Engine:
         """Where a link leads. Like a branch, it holds still while its engine is in use."""
         link = self._links.get(path)
         if link and self._registry.engines.get(link.engine.spec.hash) is link.engine:

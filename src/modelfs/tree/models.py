@@ -52,13 +52,11 @@ class Models:
         found = self._search(path, {})
         return found if isinstance(found, Place) else None
 
-    async def lookup(self, path: TreePath, pid: int) -> Place | None:
+    async def lookup(self, path: TreePath, peeked: Place | None, pid: int) -> Place | None:
         """A branch that is due to move does so first."""
-        place = self.peek(path)
-        if place and place.revision:
-            await self._branches.freshen(place.name, place.rev)
+        if peeked and peeked.revision and await self._branches.freshen(peeked.name, peeked.rev):
             return self.peek(path)
-        return place
+        return peeked
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:
         missed: dict[Reading, ModelfsError] = {}

@@ -57,8 +57,8 @@ class View(Protocol):
     def peek(self, path: TreePath) -> Place | None:
         """The place as it is now, with no wait. None if it must be asked for or built."""
 
-    async def lookup(self, path: TreePath, pid: int) -> Place | None:
-        """As `peek`, after whatever is due. The wait must be short: nobody can be killed in it."""
+    async def lookup(self, path: TreePath, peeked: Place | None, pid: int) -> Place | None:
+        """What `peek` gave, after whatever is due. Nobody can be killed in this wait: be short."""
 
     async def settle(self, path: TreePath, trusted: bool) -> Place:
         """Wait for the place. If it is a file, `lookup` must know it for a while afterwards."""

@@ -1,6 +1,5 @@
 """The whole tree, as the filesystem and the commands see it."""
 
-import time
 from dataclasses import dataclass
 
 import trio
@@ -14,18 +13,17 @@ from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import NotFound
 from modelfs.listing import ROOT, Listing
 from modelfs.origins.hub import Hub
-from modelfs.origins.protocol import Changed
 from modelfs.shared.tier import Tier
 from modelfs.transfer.reader import Reader
 from modelfs.transfer.scheduler import Scheduler
-from modelfs.tree.branches import Branches, outlast_leases
+from modelfs.tree.branches import Branches
 from modelfs.tree.engines import EngineTree
 from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
 from modelfs.tree.hub import HubView
 from modelfs.tree.imports import Imports
 from modelfs.tree.models import Models
-from modelfs.tree.objects import Objects, overwritten
+from modelfs.tree.objects import Objects
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
 from modelfs.tree.policy import Policy
 from modelfs.tree.resolver import Resolver
@@ -52,26 +50,29 @@ class Tree:
         self.hub = hub
         self.scheduler = scheduler
         self.cache = cache = scheduler.cache
-        self.access = Access(scheduler.config.group)
+        config = scheduler.config
+        self.access = Access(config.group)
         self.failures = Failures()
         self.policy = policy = Policy(
-            scheduler.config, cache.catalog, lambda key: self.engines.registry.engines.get(key)
+            config, cache.catalog, lambda key: self.engines.registry.engines.get(key)
         )
         self.tier = tier = Tier(hub, scheduler, nursery)
         self.resolver = resolver = Resolver(hub, tier.directory, cache.catalog, policy, nursery)
-        self.branches = Branches(resolver, cache, scheduler.config, nursery)
-        self.objects = Objects(cache, scheduler.config, nursery)
+        self.branches = Branches(resolver, cache, config, nursery)
+        self.objects = Objects(cache, config, nursery)
         self.files = Files(hub, resolver, policy, self.objects, scheduler, tier)
-        config = scheduler.config
         self.imports = Imports(hub, resolver, self.files, cache, config, nursery)
         self.engines = Engines(cache, config, self.files, toolbox, tier, nursery)
         close_private_stores(config, cache.catalog, self.engines.registry)
-        self.engine_tree = EngineTree(self.engines, resolver, self.branches, config)
+        self.engine_tree = EngineTree(
+            self.engines, resolver, self.branches, policy, self.access, config
+        )
+        self._stores = Stores(self.objects, self.files, self.access, config)
         self._views: dict[str, View] = {
             names.ENGINES: self.engine_tree,
             names.HUB: HubView(hub, cache.catalog, resolver, self.branches, policy, nursery),
             names.MODELS: Models(cache.catalog, resolver, self.branches),
-            names.STORES: Stores(self.objects, self.access, config),
+            names.STORES: self._stores,
         }
 
     def listing(self, revision: Revision) -> Listing:
@@ -83,21 +84,18 @@ class Tree:
         return view.peek(path) if view and path[1:] else Place(path, lease=FOREVER)
 
     async def lookup(self, path: TreePath, pid: int = 0) -> Place | None:
-        if revision := self._subject(place := self.peek(path)):  # before the origin is asked
-            self.policy.require(revision)
-            await self.imports.freshen(revision)
-        if not path[1:]:
-            return place
-        place = await self._view(path).lookup(path, pid)
+        place = self.peek(path)
         if revision := self._subject(place):
+            self.policy.require(revision)  # before the origin is asked
+            if revision.is_snapshot:
+                await self.imports.freshen(revision)
+                place = self.peek(path)
+        found = await self._view(path).lookup(path, place, pid) if path[1:] else place
+        if revision := self._subject(found):
             self.policy.require(revision)  # it may have told of a new name
-        return place
+        return found
 
     async def settle(self, path: TreePath, trusted: bool = True) -> Place:
-        if path[0] == names.ENGINES:
-            engine = self.engine_tree.named(path[1])
-            self.require(trusted or not engine.state.restricted)
-            self.policy.require_engine(engine)
         return await self._view(path).settle(path, trusted)
 
     async def children(self, path: TreePath, trusted: bool, cursor: object) -> Page:
@@ -107,19 +105,18 @@ class Tree:
 
     async def follow(self, path: TreePath, trusted: bool) -> Engine:
         """The engine that a link under by-name leads to."""
-        model = await self.engine_tree.model(path)
-        self.require(trusted or not model.restricted)
-        self.policy.require(model)
-        engine = await self.engine_tree.follow(path, model)
-        self.require(trusted or not engine.state.restricted)
-        return engine
+        return await self.engine_tree.follow(path, trusted)
+
+    def is_restricted(self, place: Place) -> bool:
+        """As of now: somebody may have been inside a store since before it turned private."""
+        return place.restricted or self._stores.is_private(place.path)
 
     async def open(self, revision: Revision, item: int, pid: int) -> Reader | None:
         """None if the name now means other bytes: an engine's next build, or a new object."""
         self.policy.require(revision)
         file = self.listing(revision).items[item]
         if revision.object_path:
-            return await self._open_object(revision, item, pid)
+            return await self._stores.open(revision, item, pid)
         if not revision.engine:
             return await self.files.open(revision, file.path, pid)
         if reader := self.files.open_cached(revision, item, pid):
@@ -148,26 +145,6 @@ class Tree:
         if (number := self.listing(revision).find(parts, ROOT)) is None:
             raise no_such_file()
         return number
-
-    async def _open_object(self, revision: Revision, item: int, pid: int) -> Reader | None:
-        """A load fails, rather than go on with a shard of another checkpoint."""
-        asked, loading = time.monotonic(), self.objects.is_loading(revision)
-        if reader := self.files.open_cached(revision, item, pid):
-            return reader
-        if self.objects.is_superseded(revision, asked):
-            return None
-        try:
-            self.objects.require_current(revision)
-            reader = await self.files.open(revision, revision.object_path[-1], pid)
-        except Changed:
-            if await self.objects.renew(revision.object_path, pid) and not loading:
-                return None
-            await outlast_leases()
-            raise overwritten() from None
-        if self.objects.is_superseded(revision, asked):
-            reader.close()
-            return None
-        return reader
 
     def _subject(self, place: Place | None) -> Revision | None:
         """The revision that a place is, or that it tells of, as a ref under hub/ does."""
