@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from modelfs.store_settings import StoreSettings, stores_from
+from modelfs.store_settings import StoreSettings
+from modelfs.store_settings.tables import stores_from
 from tests.support import minio as real
 from tests.support.ais import Ais
 
