@@ -20,8 +20,8 @@ from modelfs.tree.branches import outlast_leases
 from modelfs.tree.objects import overwritten
 from modelfs.tree.place import TreePath
 from modelfs.tree.root import Tree
-from modelfs.tree.store_names import BUCKET, StoreNames
-from modelfs.tree.store_versions import fingerprint
+from modelfs.tree.store_names import StoreNames
+from modelfs.tree.store_versions import BUCKET, fingerprint
 from modelfs.units import format_size
 
 
@@ -45,7 +45,7 @@ async def prefetch(
     try:
         return await _prefetch(tree, store, request, client, on_pin)
     except Changed:
-        if any(store.is_loading(store.folder(it)) for it in (request.path, request.path[:-1])):
+        if store.memory.has_load(request.path) or store.memory.has_load(request.path[:-1]):
             raise overwritten() from None
         raise
 
@@ -147,10 +147,10 @@ async def refresh(tree: Tree, request: messages.Refresh, client: Client) -> mess
 
 def _state(store: StoreNames, path: TreePath) -> str | None:
     """Names the version of a key, or of what is directly in a folder, as it was last heard."""
-    seen = store.folder(path[:-1]).seen.get(path[-1])
+    seen = store.memory.folder(path[:-1]).seen.get(path[-1])
     if seen and seen.info:
         return store.revision(path, seen.info).commit.partition(".")[0]
-    folder = store.folder(path)
+    folder = store.memory.folder(path)
     names = sorted((name, it.info and it.info.version) for name, it in folder.seen.items())
     return fingerprint(names) if folder.whole else None
 

@@ -19,7 +19,8 @@ from modelfs.store_settings import no_such_store
 from modelfs.transfer.download import RemoteFile
 from modelfs.tree import store_versions as versions
 from modelfs.tree.place import LEASE, TreePath
-from modelfs.tree.store_names import BUCKET, StoreNames
+from modelfs.tree.store_names import StoreNames
+from modelfs.tree.store_versions import BUCKET
 
 
 def overwritten() -> Changed:
@@ -56,11 +57,11 @@ class Objects:
     def kept(self, revision: Revision) -> None:
         """This and the next two take any revision."""
         if store := self._store_of(revision):
-            store.kept(revision.object_path)
+            store.memory.kept(revision.object_path)
 
     def opened(self, revision: Revision, pid: int) -> None:
         if store := self._store_of(revision):
-            store.opened(revision, pid)
+            store.memory.opened(revision, pid)
 
     def is_superseded(self, revision: Revision, asked: float) -> bool:
         """Whether an open of that time came by a name that the kernel remembered too long.
@@ -68,23 +69,23 @@ class Objects:
         It would begin a load with a shard of the last checkpoint.
         """
         store = self._store_of(revision)
-        return store is not None and store.is_superseded(revision, asked - 2 * LEASE)
+        return store is not None and store.memory.is_superseded(revision, asked - 2 * LEASE)
 
     def is_loading(self, revision: Revision) -> bool:
         store = self._store_of(revision)
-        return store is not None and store.is_loading(store.folder(revision.object_path[:-1]))
+        return store is not None and store.memory.has_load(revision.object_path[:-1])
 
     def require_current(self, revision: Revision) -> None:
         """Raise what a download has already found out."""
         store = self._store_of(revision)
-        if store and (last := store.last_seen(revision)) and last[1].gone:
+        if store and (last := store.memory.last_seen(revision)) and last[1].gone:
             raise Changed
 
     async def renew(self, path: TreePath, pid: int) -> bool:
         """Learn what has taken the place of a version that is gone, unless others load it."""
         if store := self._current(path[1]):
             store.give_up(path, pid)
-            if store.is_loading(store.folder(path[:-1])):
+            if store.memory.has_load(path[:-1]):
                 return False
             await store.ask(path)
         return True
@@ -92,7 +93,7 @@ class Objects:
     def siblings(self, revision: Revision) -> list[str]:
         """Each is an entry of its own, so no more than fit without evicting one another."""
         path, store = revision.object_path, self._store_of(revision)
-        seen = store.folder(path[:-1]).seen if store else {}
+        seen = store.memory.folder(path[:-1]).seen if store else {}
         shards = selection.siblings(path[-1], seen) if selection.format_of(path[-1]) else []
         sizes = {name: info.size for name in shards if (info := seen[name].info)}
         room = self._cache.budget.spare() // 2 if sizes else 0
@@ -103,7 +104,7 @@ class Objects:
         """These files of the object's folder, which are about to be fetched."""
         path, store = revision.object_path, self._store_of(revision)
         for name in names:
-            seen = store.folder(path[:-1]).seen.get(name) if store else None
+            seen = store.memory.folder(path[:-1]).seen.get(name) if store else None
             if name == path[-1]:
                 yield self.remote(revision)
             elif store and seen and seen.info and not seen.gone:
@@ -171,16 +172,16 @@ class Objects:
         if not store or store.settings != settings:
             store = StoreNames(settings, self._cache, self._config, self._nursery)
             self._stores[name] = store
-            store.resume_loads()
+            store.memory.resume_loads()
         return store
 
     def _store_of(self, revision: Revision) -> StoreNames | None:
         store = self._current(path[1]) if (path := revision.object_path) else None
-        return store if store and store.has(revision) else None
+        return store if store and store.memory.has(revision) else None
 
     def _note_gone(self, revision: Revision) -> None:
         """Called from a worker's thread. A load goes on as it began, until it needs this file."""
         store = self._stores.get(revision.object_path[1])
-        if store and store.has(revision) and (last := store.last_seen(revision)):
+        if store and store.memory.has(revision) and (last := store.memory.last_seen(revision)):
             folder, seen = last
             seen.gone, folder.doubted = True, time.monotonic()

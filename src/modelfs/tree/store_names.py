@@ -3,7 +3,6 @@
 import math
 import re
 import time
-from collections import OrderedDict
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -22,17 +21,13 @@ from modelfs.store_settings import StoreSettings
 from modelfs.tree import store_versions as versions
 from modelfs.tree.place import TreePath
 from modelfs.tree.store_calls import Calls, probe
-from modelfs.tree.store_folder import REMEMBER_MISS, Folder, Seen, one_per_name
-from modelfs.tree.store_load import Load
-
-BUCKET = 3  # the length of a bucket's path
+from modelfs.tree.store_folder import REMEMBER_MISS, Seen, one_per_name
+from modelfs.tree.store_memory import Memory
+from modelfs.tree.store_versions import BUCKET
 
 _SHORTEST_TTL = 0.1  # seconds; one open looks a name up more than once
-_LOAD_GAP = 60  # seconds between a load's use of two files, at most
 _ASK_SINGLY = 300
 _EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
-_MOST_NAMES = 20_000
-_MOST_FOLDERS = 1000
 
 
 class Cursor(NamedTuple):
@@ -55,10 +50,9 @@ class StoreNames:
         self.origin = versions.origin_of(settings)
         self.calls = Calls(settings, config)
         self._ttl = max(settings.ttl, _SHORTEST_TTL)
-        self._cache = cache
+        self.memory = Memory(self.origin, self._ttl, cache, config)
+        self._catalog = cache.catalog
         self._index = cache.catalog.objects
-        self._config = config
-        self._folders = OrderedDict[TreePath, Folder]()
         self._misses = Recent[TreePath, ModelfsError]()
         self._parents = Recent[TreePath, bool]()  # of names that the store has shown
         self._lookups = Flights[Seen](nursery)
@@ -66,23 +60,12 @@ class StoreNames:
 
     def revision(self, path: TreePath, info: ObjectInfo) -> Revision:
         private = self.settings.private
-        return versions.revision_of(self._cache.catalog, self.origin, private, path, info)
-
-    def folder(self, path: TreePath) -> Folder:
-        if folder := self._folders.get(path):
-            self._folders.move_to_end(path)
-            return folder
-        self._trim()
-        folder = self._folders[path] = Folder.unpack(self._index.saved_folder(path), self.origin)
-        return folder
-
-    def is_loading(self, folder: Folder) -> bool:
-        return folder.is_loading(self._cache.entries, self._load_gap())
+        return versions.revision_of(self._catalog, self.origin, private, path, info)
 
     def known(self, path: TreePath) -> Seen | None:
         """None if the store must be asked. Raises a recent miss."""
-        folder = self.folder(path[:-1])
-        seen, loading = folder.seen.get(path[-1]), self.is_loading(folder)
+        folder = self.memory.folder(path[:-1])
+        seen, loading = folder.seen.get(path[-1]), self.memory.is_loading(folder)
         if seen and (loading or folder.is_fresh(seen, self._ttl)):
             return seen
         if not seen and (
@@ -113,7 +96,7 @@ class StoreNames:
         """A page of a folder. One that was listed whole is as it was while the store is away."""
         if cursor:
             return await self._list(path, cursor)
-        folder = self.folder(path)
+        folder = self.memory.folder(path)
         flight = self._listings.join(path, lambda: self._list(path, None))
         try:
             hurry = folder.whole and self._index.has_folder(path) and folder.is_checkpoint()
@@ -124,74 +107,16 @@ class StoreNames:
                 raise
         return Names({name: seen.info for name, seen in folder.seen.items()})
 
-    def opened(self, revision: Revision, pid: int) -> None:
-        """An open of weights begins a load, under which their folder holds still."""
-        path = revision.object_path
-        folder = self.folder(path[:-1])
-        load = folder.load if self.is_loading(folder) else None
-        if not (load and revision.key in load.opened) and not folder.is_weights(path[-1]):
-            return
-        if not folder.whole and not load:
-            folder.seen = {n: s for n, s in folder.seen.items() if folder.is_fresh(s, self._ttl)}
-        folder.load = load or Load()
-        folder.load.join(revision.key, pid)
-
-    def resume_loads(self) -> None:
-        """Those that began under other settings or another daemon show in the use of weights."""
-        gap, catalog = self._load_gap(), self._cache.catalog
-        since = time.time() - gap
-        for entry in self._cache.entries.by_key.values():
-            revision = catalog.revisions.get(entry.key)
-            if not (revision and (entry.holds or entry.last_used > since)):
-                continue
-            path = revision.object_path
-            if not (path and selection.format_of(path[-1]) and self.has(revision)):
-                continue
-            folder = self.folder(path[:-1])
-            if self.last_seen(revision) and folder.is_weights(path[-1]):
-                folder.load = folder.load or Load(unknown_until=time.monotonic() + gap)
-                folder.load.opened[revision.key] = entry.last_used
-
-    def has(self, revision: Revision) -> bool:
-        return versions.is_from(revision, self.origin)
-
-    def is_superseded(self, revision: Revision, since: float) -> bool:
-        """Whether these are weights whose name has come to mean others since that time."""
-        path = revision.object_path
-        folder = self.folder(path[:-1])
-        moved = folder.changed > since and path[-1] in folder.seen and not self.last_seen(revision)
-        return moved and folder.is_weights(path[-1])
-
-    def kept(self, path: TreePath) -> None:
-        """Save the folders that lead to an object, so that they can be listed with no network."""
-        for depth in range(BUCKET, len(path)):
-            if folder := self._folders.get(path[:depth]):
-                self._save(path[:depth], folder)
-
-    def last_seen(self, revision: Revision) -> tuple[Folder, Seen] | None:
-        """If its name still means this version. Any thread may ask."""
-        path = revision.object_path
-        folder = self._folders.get(path[:-1])
-        seen = folder.seen.get(path[-1]) if folder else None
-        if (
-            folder
-            and seen
-            and seen.info
-            and seen.info.version == versions.info_of(revision).version
-        ):
-            return folder, seen
-        return None
-
     def expire(self, path: TreePath) -> None:
         """Have this name, those beside it and all below it asked for again."""
-        for folder in self._around(path):
+        for folder in self.memory.around(path):
             folder.expire()
         self.forget_misses()
 
     def give_up(self, path: TreePath, pid: int) -> None:
         """As `expire`, for a caller that has found a version gone. Others' loads go on."""
-        for folder in self._around(path):
-            if folder.load and self.is_loading(folder):
+        for folder in self.memory.around(path):
+            if folder.load and self.memory.is_loading(folder):
                 folder.load.fail(pid)
             else:
                 folder.expire()
@@ -200,13 +125,6 @@ class StoreNames:
     def forget_misses(self) -> None:
         self._misses.clear()
         self.calls.faults.clear()
-
-    def _around(self, path: TreePath) -> list[Folder]:
-        places = self._folders.items()
-        return [it for place, it in places if place == path[:-1] or place[: len(path)] == path]
-
-    def _load_gap(self) -> float:
-        return min(self._config.branch_hold, _LOAD_GAP)
 
     async def _find(self, path: TreePath, patient: bool) -> Seen | None:
         try:
@@ -227,7 +145,7 @@ class StoreNames:
         return not isinstance(error, NotFound)
 
     def _last_heard(self, path: TreePath) -> Seen | None:
-        folder = self.folder(path[:-1])
+        folder = self.memory.folder(path[:-1])
         if seen := folder.seen.get(path[-1]):
             return seen
         if folder.whole:
@@ -236,12 +154,12 @@ class StoreNames:
                 raise no_such_key()
             return None
         for revision in reversed(self._index.versions(path)):
-            if self.has(revision):
+            if self.memory.has(revision):
                 return Seen(versions.info_of(revision))
         return Seen(None) if self._has_below(path) else None
 
     def _has_below(self, path: TreePath) -> bool:
-        return any(map(self.has, self._index.below(path)))
+        return any(map(self.memory.has, self._index.below(path)))
 
     def _may_be_folder(self, path: TreePath) -> bool:
         """For a name that the store will not explain. Many logins may see only one prefix."""
@@ -255,7 +173,7 @@ class StoreNames:
         except (NotFound, Denied) as error:
             self._misses.put(path, error, min(self._ttl, REMEMBER_MISS))
             if isinstance(error, NotFound):
-                folder = self.folder(path[:-1])
+                folder = self.memory.folder(path[:-1])
                 folder.misses += 1
                 folder.seen.pop(path[-1], None)
             raise
@@ -267,7 +185,7 @@ class StoreNames:
     async def _from_a_listing(self, path: TreePath) -> Seen | None:
         """None if the name must be asked for by itself."""
         parent = path[:-1]
-        if len(parent) < BUCKET or time.monotonic() < self.folder(parent).singly_until:
+        if len(parent) < BUCKET or time.monotonic() < self.memory.folder(parent).singly_until:
             return None
         with suppress(Denied):
             names = await self.ask_names(parent)
@@ -280,7 +198,7 @@ class StoreNames:
     async def _probe(self, path: TreePath) -> Seen:
         asked, (bucket, key) = time.monotonic(), versions.bucket_and_key(path)
         seen = await self.calls.ask(bucket, lambda store: probe(store, bucket, key))
-        folder = self.folder(path[:-1])
+        folder = self.memory.folder(path[:-1])
         was_file = (earlier := folder.seen.get(path[-1])) and earlier.info
         if seen.refusal and (was_file or not self._may_be_folder(path)):
             raise seen.refusal
@@ -294,36 +212,21 @@ class StoreNames:
         try:
             page = await self.calls.ask(bucket, lambda store: store.page(bucket, key, token))
         except Denied:
-            self.folder(path).singly_until = asked + self._ttl
+            self.memory.folder(path).singly_until = asked + self._ttl
             raise
-        folder, infos = self.folder(path), one_per_name(page.entries)
+        folder, infos = self.memory.folder(path), one_per_name(page.entries)
         last = max(infos, default="")
         infos = {name: info for name, info in infos.items() if name not in earlier}
         whole = not cursor and not page.cursor
         folder.singly_until = -math.inf if whole else asked + _ASK_SINGLY
-        if not self.is_loading(folder):
+        if not self.memory.is_loading(folder):
             folder.learn(infos, asked, whole=whole)
         elif whole:
             folder.learn_beside_a_load(infos, asked)
             infos = {name: seen.info for name, seen in folder.seen.items()}
-        self._save(path, folder)
-        self._trim()
+        self.memory.save(path, folder)
+        self.memory.trim()
         if not page.cursor:
             return Names(infos)
         pending = frozenset(n for n in (*earlier, *infos) if not last or last.startswith(n))
         return Names(infos, Cursor(page.cursor, pending))
-
-    def _save(self, path: TreePath, folder: Folder) -> None:
-        if not folder.saved and self._index.has_folder(path):
-            self._index.save_folder(path, folder.pack(self.origin))
-            folder.saved = True
-
-    def _trim(self) -> None:
-        """Forget the folders that were used longest ago."""
-        folders = self._folders
-        names = sum(len(folder.seen) for folder in folders.values())
-        for path in list(folders)[:-1]:
-            if names <= _MOST_NAMES and len(folders) < _MOST_FOLDERS:
-                return
-            if not self.is_loading(folders[path]):
-                names -= len(folders.pop(path).seen)

@@ -18,6 +18,7 @@ from modelfs.origins.stores import ObjectInfo, client
 from modelfs.store_settings import StoreSettings
 from modelfs.tree.place import TreePath
 
+BUCKET = 3  # the length of a bucket's path
 ITEM = 1  # the file's number in its revision's listing
 
 

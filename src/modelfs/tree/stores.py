@@ -15,8 +15,8 @@ from modelfs.tree.files import Files
 from modelfs.tree.objects import Objects, overwritten
 from modelfs.tree.place import Child, Page, Place, TreePath
 from modelfs.tree.store_folder import Seen
-from modelfs.tree.store_names import BUCKET, Cursor, StoreNames
-from modelfs.tree.store_versions import ITEM
+from modelfs.tree.store_names import Cursor, StoreNames
+from modelfs.tree.store_versions import BUCKET, ITEM
 
 
 class Stores:
