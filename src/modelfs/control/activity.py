@@ -2,6 +2,7 @@
 
 import functools
 import time
+from itertools import islice
 
 from modelfs.cache.entries import INTAKE, UNCLAIMED, Entry, Hold
 from modelfs.control import messages
@@ -22,11 +23,12 @@ def activity(tree: Tree, status: messages.Status, client: Client) -> messages.Ac
     idle = (
         entry
         for entry in cache.budget.first_to_go(entries)
-        if not entry.pinned and any(digest not in cache.entries.protected for digest in entry.files)
+        if not (entry.pinned or entry.holds)
+        and any(digest not in cache.entries.protected for digest in entry.files)
     )
     next_out = [
         messages.Idle(_name(tree, client, entry), cache.entries.cached(entry), entry.last_used)
-        for entry in [entry for entry in idle if not entry.holds][:_NEXT_OUT]
+        for entry in islice(idle, _NEXT_OUT)
     ]
     engines = [engine for engine in tree.engines.registry.engines.values() if engine.activity]
     builds = sorted((_build(engine, client) for engine in engines), key=lambda each: each.state)

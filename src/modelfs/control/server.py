@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class Server:
     def __init__(self, listener: socket.socket, access: Access) -> None:
         self._socket = listener
         self._access = access
-        self._clients: dict[int, int] = {}
+        self._clients = Counter[int]()  # by user
 
     async def run(self, handle: Handler) -> None:
         async def serve(stream: trio.SocketStream) -> None:
@@ -51,7 +52,7 @@ class Server:
             "iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         )
         client = Client(pid, self._access.trusts(uid, [gid, *_peer_groups(stream)]))
-        self._clients[uid] = self._clients.get(uid, 0) + 1
+        self._clients[uid] += 1
         try:
             if self._clients[uid] > _MAX_CLIENTS:
                 raise Busy(f"this user already runs {_MAX_CLIENTS} commands", "wait for some")
