@@ -84,6 +84,11 @@ class Store:
         for name in (*saved, *unsaved):
             self._forget_partial(name)
 
+    def complete(self, digest: Digest | None) -> Blob | None:
+        """The blob, if all of it is there and checked."""
+        blob = self.blobs.get(digest) if digest else None
+        return blob if blob and blob.verified else None
+
     def intact(self, digest: Digest) -> Blob | None:
         """The blob, unless somebody has deleted or cut its file, in which case it is dropped."""
         if blob := self.blobs.get(digest):

@@ -170,7 +170,7 @@ class Operations(pyfuse3.Operations):
     async def _enter(self, node: int, ctx: RequestContext | Lister) -> tuple[Anchor, int]:
         """Modes keep others out of a private revision; this holds while the kernel's are stale."""
         anchor, item = await self._settled(node, ctx)
-        if anchor.place.restricted:
+        if self._tree.is_restricted(anchor.place):
             self._tree.require(self._trusts(ctx))
         return anchor, item
 

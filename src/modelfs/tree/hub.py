@@ -73,8 +73,7 @@ class HubView:
         revision = self._resolver.known(name, commit)
         return self._of_commit(path, name, revision) if revision else None
 
-    async def _freshened(self, path: TreePath) -> Place | None:
-        place = self.peek(path)
+    async def _freshened(self, path: TreePath, place: Place | None) -> Place | None:
         if not place or not place.rev:
             return place
         if path[2] == REFS:
@@ -84,9 +83,9 @@ class HubView:
                 await self._ahead.notice(place.name, revision, is_new=False)
         return self.peek(path)
 
-    async def lookup(self, path: TreePath, pid: int) -> Place | None:
+    async def lookup(self, path: TreePath, peeked: Place | None, pid: int) -> Place | None:
         """The process that asks may be ahead of a branch."""
-        place = await self._freshened(path)
+        place = await self._freshened(path, peeked)
         if place and place.lease:
             return place
         if commit := hub_layout.commit_of(path[2:]):
