@@ -70,8 +70,8 @@ class Mapped:
             self.sweep()
 
     def _is_mapped(self, digest: Digest) -> bool:
-        blob = self._store.blobs.get(digest)
+        blob = self._store.complete(digest)
         try:
-            return blob is not None and blob.verified and is_open_elsewhere(blob.path)
+            return blob is not None and is_open_elsewhere(blob.path)
         except OSError as error:
             return not isinstance(error, FileNotFoundError)

@@ -214,7 +214,7 @@ class Handles:
             node = OpenNode(opened.node, backing=note.backing, bad_pages=note.bad_pages)
             self._open[node.id] = node
             source = self._source(reader.file.digest, note, closed=False)
-            whole = reader.blob if reader.blob and reader.blob.verified else None
+            whole = self._tree.cache.store.complete(reader.file.digest)
             if source and source.discarded:
                 node.source = source
                 self._node_notes.put(node.id, node.note())

@@ -92,7 +92,7 @@ class Reader:
         self._cache.entries.release(self._hold)
 
     def is_verified(self) -> bool:
-        return (blob := self.blob) is not None and blob.verified
+        return self._cache.store.complete(self.file.digest) is not None
 
     def _is_saved(self) -> bool:
         return (blob := self.blob) is not None and blob.published
@@ -131,7 +131,7 @@ class Reader:
 
 async def fetch_all(readers: list[Reader], need: Need) -> None:
     # Find out soon whether the origin will serve at all; from then on, sit out its faults.
-    if missing := [reader for reader in readers if not (reader.blob and reader.blob.verified)]:
+    if missing := [reader for reader in readers if not reader.is_verified()]:
         await missing[0].open()
     queue, failure = iter(readers), None
 

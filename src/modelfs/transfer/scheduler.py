@@ -69,8 +69,7 @@ class Scheduler:
         """Fetch files that nobody has opened yet, or their first blocks, with what is left of
         the link and the limit."""
         for file in files:
-            blob = self.cache.store.blobs.get(file.digest)
-            missing = file.digest.size and not (blob and blob.verified)
+            missing = file.digest.size and not self.cache.store.complete(file.digest)
             if missing and len(self.downloads) < MAX_BACKGROUND:
                 self.cache.entries.link(file.entry, file.digest)
                 download = self.download(file)

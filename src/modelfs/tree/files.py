@@ -1,14 +1,11 @@
 """Opens the files of a revision."""
 
-import os
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 
 import trio
 
-from modelfs.cache.catalog import Revision, object_path
+from modelfs.cache.catalog import Revision
 from modelfs.digest import Digest
 from modelfs.errors import Denied, ModelfsError
 from modelfs.listing import Item
@@ -16,8 +13,8 @@ from modelfs.origins.hub import Hub
 from modelfs.origins.hub_answers import GATED
 from modelfs.shared.tier import Tier
 from modelfs.telemetry import hooks
-from modelfs.transfer.download import Need, RemoteFile
-from modelfs.transfer.reader import Reader, fetch_all
+from modelfs.transfer.download import RemoteFile
+from modelfs.transfer.reader import Reader
 from modelfs.transfer.scheduler import Scheduler
 from modelfs.tree.anticipation import Anticipation
 from modelfs.tree.objects import Objects
@@ -63,23 +60,11 @@ class Files:
         self._keep(revision)
         return [self._reader(revision, file, pid) for file in files]
 
-    async def hold_objects(
-        self, revisions: list[Revision], pid: int, holding: ExitStack
-    ) -> list[Reader]:
-        """Readers for all of them until `holding` closes, or NoSpace."""
-        readers = []
-        for revision in revisions:
-            [reader] = self.hold(revision, [self._objects.remote(revision)], pid)
-            holding.callback(reader.close)
-            readers.append(reader)
-            await trio.lowlevel.checkpoint()
-        return readers
-
     def open_cached(self, revision: Revision, item: int, pid: int) -> Reader | None:
         """A reader if the file is complete. It touches nothing of trio's."""
         file = self._remote(revision, self._cache.catalog.listing(revision).items[item])
-        blob = self._cache.store.blobs.get(file.digest) if file else None
-        if not (file and blob and blob.verified):
+        blob = self._cache.store.complete(file.digest if file else None)
+        if not (file and blob):
             return None
         if revision.engine and revision.key not in self._cache.entries.by_key:
             return None
@@ -131,32 +116,6 @@ class Files:
         items = self._cache.catalog.listing(revision).items
         item = next((number for number, item in enumerate(items) if item.digest == digest), None)
         return None if item is None else self.open_cached(revision, item, pid)
-
-    async def revision(self, repo: str, commit: str) -> Revision:
-        if path := object_path(repo):
-            return await self._objects.snapshot(tuple(filter(None, path)))
-        return await self._resolver.resolve(repo, commit)
-
-    async def digests(self, revision: Revision, paths: list[str]) -> dict[str, Digest]:
-        if revision.object_path:
-            digests = {it.path: it.digest for it in self._cache.catalog.listing(revision).files}
-            return {path: digest for path in paths if (digest := digests[path])}
-        return {path: (await self.remote(revision, path)).digest for path in paths}
-
-    async def fetch(
-        self, repo: str, commit: str, inputs: Mapping[str, str], holding: ExitStack
-    ) -> dict[str, Digest]:
-        if source := object_path(repo):
-            objects = await self._objects.inputs(source[:-1], inputs)
-            readers = await self.hold_objects(objects, os.getpid(), holding)
-        else:
-            revision = await self.revision(repo, commit)
-            files = [await self.remote(revision, path) for path in inputs]
-            readers = self.hold(revision, files, os.getpid())
-            for reader in readers:
-                holding.callback(reader.close)
-        await fetch_all(readers, Need.WHOLE)
-        return {path: reader.file.digest for path, reader in zip(inputs, readers, strict=True)}
 
     async def probe(self, file: RemoteFile) -> None:
         """Ask the origin whether it would serve the file now."""

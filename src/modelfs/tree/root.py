@@ -22,6 +22,7 @@ from modelfs.tree.failures import Failures
 from modelfs.tree.files import Files
 from modelfs.tree.hub import HubView
 from modelfs.tree.imports import Imports
+from modelfs.tree.inputs import Inputs
 from modelfs.tree.models import Models
 from modelfs.tree.objects import Objects
 from modelfs.tree.place import FOREVER, Page, Place, TreePath, View
@@ -62,7 +63,8 @@ class Tree:
         self.objects = Objects(cache, config, nursery)
         self.files = Files(hub, resolver, policy, self.objects, scheduler, tier)
         self.imports = Imports(hub, resolver, self.files, cache, config, nursery)
-        self.engines = Engines(cache, config, self.files, toolbox, tier, nursery)
+        inputs = Inputs(cache.catalog, resolver, self.objects, self.files)
+        self.engines = Engines(cache, config, inputs, toolbox, tier, nursery)
         close_private_stores(config, cache.catalog, self.engines.registry)
         self.engine_tree = EngineTree(
             self.engines, resolver, self.branches, policy, self.access, config
