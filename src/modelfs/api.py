@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from modelfs import targets
 from modelfs.control import client, messages
-from modelfs.recipes.values import Value, spell
+from modelfs.values import Value, spell
 
 Target = str | os.PathLike[str]
 Patterns = str | Iterable[str]

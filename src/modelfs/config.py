@@ -12,11 +12,11 @@ from typing import Any
 from modelfs import repo_lists, text_files
 from modelfs.errors import BadInput
 from modelfs.recipes import Recipe, from_tables
-from modelfs.recipes.values import at, hint, switch, whole_number, within
 from modelfs.store_settings import SharedSettings, StoreSettings
 from modelfs.store_settings.tables import shared_from, stores_from
 from modelfs.telemetry.settings import Address, parse_address
 from modelfs.units import parse_duration, parse_size
+from modelfs.values import at, hint, switch, whole_number, within
 
 SYSTEM_FILE = Path("/etc/modelfs/config.toml")
 

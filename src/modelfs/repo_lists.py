@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from modelfs import names, targets
 from modelfs.errors import BadInput
-from modelfs.recipes.values import at, hint
+from modelfs.values import at, hint
 
 _STAR = "_0star_"  # stands in for * while a pattern is read as a repo id
 _PATTERNS = "write owner/name or an owner, with * for any text, such as acme/*"

@@ -12,7 +12,7 @@ from modelfs import text_files
 from modelfs.cluster import binds, document, hosts, variables
 from modelfs.cluster.document import Section
 from modelfs.errors import BadInput
-from modelfs.recipes.values import at
+from modelfs.values import at
 
 _EXECUTORS = ("local", "slurm", "none")
 _OWN_KEYS = ("program", "mount", "srun_args")

@@ -9,7 +9,7 @@ from pathlib import Path
 from modelfs.cluster import binds, description, document, files, shell
 from modelfs.cluster.nodes import Direct
 from modelfs.errors import BadInput, ModelfsError
-from modelfs.recipes.values import at
+from modelfs.values import at
 
 _WRITE_SECONDS = 60
 

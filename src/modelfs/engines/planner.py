@@ -13,7 +13,7 @@ from modelfs.engines.registry import Engine, Registry
 from modelfs.engines.spec import Spec, engine_hash
 from modelfs.engines.toolbox import Toolbox
 from modelfs.errors import BadInput, ModelfsError
-from modelfs.recipes.values import spell
+from modelfs.values import spell
 
 
 class Models(Protocol):

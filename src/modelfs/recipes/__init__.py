@@ -2,6 +2,6 @@
 
 from modelfs.recipes.recipe import Recipe, Stage, stages
 from modelfs.recipes.tables import from_tables
-from modelfs.recipes.values import Value
+from modelfs.values import Value
 
 __all__ = ["Recipe", "Stage", "Value", "from_tables", "stages"]

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from modelfs.errors import BadInput
 from modelfs.recipes import inputs
 from modelfs.recipes.recipe import Recipe
-from modelfs.recipes.values import Parser, Value, one_of, whole_number, within
+from modelfs.values import Parser, Value, one_of, whole_number, within
 
 _BUILDERS = Path(__file__).parent.with_name("builders")
 _SHAPE = re.compile(r"([^\s,']+):(\d{1,9}(?:x\d{1,9})*)", re.ASCII)

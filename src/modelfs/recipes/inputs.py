@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from modelfs import selection
 from modelfs.errors import BadInput, NotFound
-from modelfs.recipes.values import Value
+from modelfs.values import Value
 
 Chooser = Callable[[Mapping[str, int], Mapping[str, Value]], list[str]]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from modelfs.errors import BadInput
 from modelfs.recipes import inputs
-from modelfs.recipes.values import Parser, Value, at, parse_like, spell
+from modelfs.values import Parser, Value, at, parse_like, spell
 
 PLACEHOLDER = re.compile(r"\{(?P<literal>\{[\w-]+\})\}|\{(?P<name>[a-zA-Z_][\w-]*)\}", re.ASCII)
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from modelfs import values
 from modelfs.errors import BadInput
-from modelfs.recipes import builtin, inputs, values
+from modelfs.recipes import builtin, inputs
 from modelfs.recipes.recipe import PLACEHOLDER, Recipe, chain
-from modelfs.recipes.values import Value, at
 from modelfs.units import parse_duration
+from modelfs.values import Value, at
 
 _NAME = re.compile(r"[a-zA-Z][\w-]{0,63}", re.ASCII)
 _FOLDERS = ("model", "out")

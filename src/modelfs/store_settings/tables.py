@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from modelfs.errors import BadInput
-from modelfs.recipes.values import at, hint, one_of, plain_text, switch, within
 from modelfs.store_settings import (
     MAX_STORES,
     AisSettings,
@@ -22,6 +21,7 @@ from modelfs.store_settings import (
     no_such_store,
 )
 from modelfs.units import parse_duration
+from modelfs.values import at, hint, one_of, plain_text, switch, within
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 _KINDS: dict[str, type[StoreSettings]] = {
