@@ -1,16 +1,19 @@
-"""transformers loads a cached model by name, in turns with a plain local Hugging Face cache."""
+"""Real loads by transformers' `from_pretrained`. Through modelfs they go by name, under hub/."""
 
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 
-from tests.support.mount import clean_environment
-
-from .contenders import MODELFS, Arena
+from .cold import start_cold
+from .contenders import MODELFS, Arena, Running, client_environment
 from .models import Model
 from .patterns import load
-from .report import Target, print_table, progress
+from .report import Target, lead_target, print_table, progress, spread
 from .warm import MIN_SPEED_RATIO, read_back
 from .workers import BenchmarkError, Worker, start_worker
 
@@ -18,47 +21,90 @@ TURNS = 5
 PAST_LEASE = 1.1  # as for a new process, the kernel has to ask again what names mean
 
 
-def measure_by_name(arena: Arena, shape: Model) -> list[Target]:
-    """`shape` gives the size and the number of shards, of a model that transformers can load."""
-    progress(f"by name, {shape.title}")
-    env = clean_environment(arena.scratch, arena.origin.url())
-    env |= {f"HF_HUB_DISABLE_{part}": "1" for part in ("XET", "TELEMETRY", "PROGRESS_BARS")}
+@dataclass(frozen=True)
+class Loader:
+    """A process that has loaded the model once, and so has imported all that it takes."""
+
+    worker: Worker
+    checksum: int
+
+    def seconds(self, name: str | Path, cache: Path | None = None) -> float:
+        timing = self.worker.run("from_pretrained", name, cache)
+        if timing.checksum != self.checksum:
+            raise BenchmarkError(f"from_pretrained got wrong weights from {cache or name}")
+        return timing.seconds
+
+
+def measure_by_name(
+    arena: Arena, size: int, shards: int, names: Sequence[str], links: Sequence[str], repeats: int
+) -> Iterator[Target]:
     with (
         tempfile.TemporaryDirectory(dir=arena.scratch) as root,
-        start_worker(env=env) as worker,
+        start_worker(env=client_environment(arena.scratch, arena.origin.url())) as worker,
     ):
-        repo, source, plain = f"{shape.repo}-llama", Path(root, "source"), Path(root, "plain")
-        worker.run("write_llama", source, shape.size, len(shape.shards))
+        repo, source, plain = f"bench/llama-{size}-{shards}", Path(root, "llama"), Path(root, "hf")
+        worker.run("write_llama", source, size, shards)
         arena.origin.publish(repo, source)
+        checksums = {pattern: load(source, pattern).checksum for pattern in ("read", "mmap")}
+        files = sorted(file.name for file in source.glob("*.safetensors"))
+        model = Model(repo, source, [source / name for name in files], checksums)
+        loader = Loader(worker, worker.run("from_pretrained", source).checksum)
+        for link in links:
+            yield from _cold(arena, loader, model, link, names, repeats)
+
         arena.origin.begin("uncapped")
         worker.run("fill_cache", repo, plain)
         [folder] = plain.glob("*/snapshots/*")
-        checksums = {pattern: load(folder, pattern).checksum for pattern in ("read", "mmap")}
-        model = Model(repo, folder, sorted(folder.glob("*.safetensors")), checksums)
-        title = model.title
-        with arena.start(MODELFS, model) as running:
-            assert running.daemon
-            running.daemon.cli("prefetch", repo)
-            read_back(arena, model, running, ["mmap"])
-            local, ours = _compare(worker, repo, plain, running.daemon.path / "hub")
+        local = Model(repo, folder, [folder / name for name in files], checksums)
+        yield _warm(arena, loader, local, plain)
+
+
+def _cold(
+    arena: Arena, loader: Loader, model: Model, link: str, names: Sequence[str], repeats: int
+) -> Iterator[Target]:
+    case, times = f"{model.title}, {link}", defaultdict[str, list[float]](list)
+    for _, name in product(range(repeats), arena.entrants(names, model, link)):
+        if arena.has_time(name, times[name]):
+            with start_cold(arena, model, link, name) as running:
+                times[name].append(_cold_seconds(loader, model, running))
+            progress(f"from_pretrained, cold, {case}, {name}: {times[name][-1]:.2f} s")
+    note = "The load and a sum of weights; the median, with the range. The peers load by path."
+    rows = [(name, str(len(found)), spread(found)) for name, found in times.items()]
+    print_table(f"`from_pretrained`, cold, {case}", note, ("", "runs", "seconds"), rows)
+    ours = median(times.pop(MODELFS))
+    if times:
+        best = min(times, key=lambda name: median(times[name]))
+        ratios = {best: median(times[best]) / ours}
+        yield lead_target(f"from_pretrained, cold, {case}", 1, "the fastest peer", ratios)
+
+
+def _cold_seconds(loader: Loader, model: Model, running: Running) -> float:
+    if running.daemon:
+        return loader.seconds(model.repo, running.daemon.path / "hub")
+    download = running.download().seconds if running.download else 0
+    return download + loader.seconds(running.folder)
+
+
+def _warm(arena: Arena, loader: Loader, model: Model, plain: Path) -> Target:
+    """In turns with a plain Hugging Face cache. The first load from each is not counted."""
+    progress(f"from_pretrained, warm, {model.title}")
+    with arena.start(MODELFS, model) as running:
+        assert running.daemon
+        running.daemon.cli("prefetch", model.repo)
+        read_back(arena, model, running, ["mmap"])
+        times: dict[Path, list[float]] = {plain: [], running.daemon.path / "hub": []}
+        for cache in times:
+            loader.seconds(model.repo, cache)
+        for turn in range(TURNS):
+            for cache in reversed(times) if turn % 2 else times:
+                time.sleep(PAST_LEASE)
+                times[cache].append(loader.seconds(model.repo, cache))
+    local, ours = map(median, times.values())
     print_table(
-        f"Warm, by name, {title}",
-        f"Milliseconds for `from_pretrained`, offline, and a sum of weights; median of {TURNS}.",
+        f"`from_pretrained`, warm, {model.title}",
+        f"Milliseconds for the load, by name and offline, and a sum of weights; median of {TURNS}.",
         ("a local cache", "hub/"),
         [(f"{1000 * local:.0f}", f"{1000 * ours:.0f}")],
     )
-    ratio, goal = local / ours, f"at least {MIN_SPEED_RATIO}x a local cache"
-    return [Target(f"by name, {title}", goal, f"{ratio:.2f}x", ratio >= MIN_SPEED_RATIO)]
-
-
-def _compare(worker: Worker, repo: str, *caches: Path) -> list[float]:
-    """Median seconds for each cache. The first loads, which import modules, are not counted."""
-    if len({worker.run("from_pretrained", repo, cache).checksum for cache in caches}) > 1:
-        raise BenchmarkError("a load by name got wrong weights")
-    times: dict[Path, list[float]] = {cache: [] for cache in caches}
-    for turn in range(TURNS):
-        for cache in reversed(caches) if turn % 2 else caches:
-            time.sleep(PAST_LEASE)
-            timing = worker.run("from_pretrained", repo, cache)
-            times[cache].append(timing.end - timing.start)
-    return [median(seconds) for seconds in times.values()]
+    subject = f"from_pretrained, warm, {model.title}"
+    return lead_target(subject, MIN_SPEED_RATIO, "a local cache", {"by name": local / ours})

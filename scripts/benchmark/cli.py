@@ -5,15 +5,16 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from .contenders import CONTENDERS, MODELFS, PEER_SECONDS, RCLONES, Arena
-from .models import write_model
+from .contenders import CONTENDERS, HOPELESS_SECONDS, MODELFS, PEER_SECONDS, RCLONES, Arena
 from .origin import LINKS, start_origin
 from .patterns import PATTERNS
 from .report import Target, print_machine, print_targets, progress
+from .results import Results
 from .sections import SECTIONS, Case, Needs
 from .workers import BenchmarkError, start_readers
 
@@ -24,39 +25,46 @@ def main() -> int:
     options = _parser().parse_args()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        targets = _run(options)
+        results = Results(options.results)
+        targets = _run(options, results) if options.sections else []
+        if targets:
+            print_targets(targets)
+        if options.chart:
+            from .chart import draw_chart  # matplotlib takes a second to load
+
+            draw_chart(results, options.chart)
     except BenchmarkError as error:
         progress(f"bench: {error}")
         return 1
-    if targets:
-        print_targets(targets)
     return int(options.strict and not all(target.met for target in targets))
 
 
-def _run(options: argparse.Namespace) -> list[Target]:
+def _run(options: argparse.Namespace, results: Results) -> list[Target]:
     names = _available(options.contenders, options.rclone)
-    sections = [section for name, section in SECTIONS.items() if name in options.sections]
     targets: list[Target] = []
     with (
         tempfile.TemporaryDirectory(prefix="modelfs-bench-", dir=options.dir) as folder,
         start_origin() as origin,
         start_readers() as readers,
     ):
-        arena = Arena(origin, readers, Path(folder).resolve(), options.rclone, options.thorough)
-        print_machine(arena.scratch, options.rclone)
+        scratch = Path(folder).resolve()
+        arena = Arena(origin, readers, scratch, options.rclone, options.thorough, results)
+        print_machine(scratch, options.rclone)
         for number, (mib, shards) in enumerate(options.shapes):
             everything = not number or options.all_shapes
             scopes = {Needs.EACH_SHAPE, Needs.A_MODEL} if everything else {Needs.EACH_SHAPE}
-            case = Case(arena, [n for n in names if everything or n == MODELFS], options)
-            if due := [it for it in sections if it.needs in scopes and it.suits(case)]:
-                case.model = write_model(arena.scratch / f"model-{number}", mib << 20, shards)
-                origin.publish(case.model.repo, case.model.folder)
-                targets += [target for it in due for target in it.measure(case) or ()]
-                shutil.rmtree(case.model.folder)
-        case = Case(arena, names, options)
-        due = [it for it in sections if it.needs is Needs.NO_MODEL and it.suits(case)]
-        targets += [target for it in due for target in it.measure(case) or ()]
+            entered = [name for name in names if everything or name == MODELFS]
+            case = Case(arena, entered, options, scratch / f"model-{number}", mib << 20, shards)
+            targets += _measure(case, scopes)
+            shutil.rmtree(case.folder, ignore_errors=True)
+        targets += _measure(replace(case, names=names), {Needs.NO_MODEL})
     return targets
+
+
+def _measure(case: Case, scopes: set[Needs]) -> Iterator[Target]:
+    for name, section in SECTIONS.items():
+        if name in case.options.sections and section.needs in scopes and section.suits(case):
+            yield from section.measure(case) or ()
 
 
 def _available(names: Sequence[str], rclone: str | None) -> list[str]:
@@ -99,6 +107,15 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         described = f"any of {', '.join(choices)} (default: all)"
         add(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=described)
+    add("--results", type=Path, metavar="JSON", help="add the chart's figures to this file")
+    add("--chart", type=Path, metavar="SVG", help="draw this run's figures, and those in --results")
+    add(
+        "--draw-only",
+        dest="sections",
+        action="store_const",
+        const=(),
+        help="measure nothing, and draw --chart from --results",
+    )
     add(
         "--shapes",
         nargs="+",
@@ -123,7 +140,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--thorough",
         action="store_true",
-        help=f"repeat a peer's case even once it has taken {PEER_SECONDS} s",
+        help=f"repeat a peer's case even once it has taken {PEER_SECONDS} s, and run those that "
+        f"one connection for each file holds up for over {HOPELESS_SECONDS} s",
     )
     add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
     add("--models", type=_positive, default=1000, help="cached, for commands (default: 1000)")

@@ -3,17 +3,19 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from statistics import median
 
 from tests.support.system import peak_rss
 
-from .contenders import MODELFS, RCLONES, Arena
+from .contenders import DOWNLOADERS, MODELFS, RCLONES, Arena, Running
 from .models import Model
 from .origin import CONNECTION_RATE, LATENCY, LINK_RATE, Traffic
 from .patterns import Pattern
-from .report import Target, lead_target, print_table, progress
+from .report import Target, lead_target, print_table, progress, spread
+from .results import PATTERN
 
 MAX_TIME_RATIO = 1.15
 MAX_BYTES_RATIO = 1.02
@@ -43,29 +45,46 @@ def measure_cold(
     repeats: int,
 ) -> list[Target]:
     """The contenders take turns."""
-    case = f"{model.title}, {link}{', TLS' if arena.origin.url().startswith('https') else ''}"
+    is_tls = arena.origin.url().startswith("https")
+    case = f"{model.title}, {link}{', TLS' if is_tls else ''}"
     runs: dict[tuple[str, Pattern], list[Run]] = defaultdict(list)
-    arena.readers.load(model, model.folder, "read")
-    for _, name, pattern in product(range(repeats), names, patterns):
-        if arena.has_time(name, (run.seconds for run in runs[name, pattern])):
-            run = _run(arena, model, link, name, pattern)
-            progress(f"cold, {case}, {name}, {pattern}: {run.seconds:.2f} s")
-            runs[name, pattern].append(run)
+    for _, name in product(range(repeats), arena.entrants(names, model, link)):
+        due = [p for p in patterns if arena.has_time(name, (r.seconds for r in runs[name, p]))]
+        # A download is the same whatever reads it afterwards, so one serves for every pattern.
+        for group in filter(None, [due] if name in DOWNLOADERS else [[p] for p in due]):
+            for pattern, run in _run(arena, model, link, name, group).items():
+                progress(f"cold, {case}, {name}, {pattern}: {run.seconds:.2f} s")
+                runs[name, pattern].append(run)
     _print(case, model, link, runs)
+    times = {key: median(run.seconds for run in found) for key, found in runs.items()}
+    if not is_tls:
+        arena.record(model, link, {name: t for (name, p), t in times.items() if p == PATTERN})
     ours = {pattern: found for (name, pattern), found in runs.items() if name == MODELFS}
     if not ours:
         return []
-    return [*_targets(case, model, link, ours), *(_leads(case, runs) if link != "shaped" else ())]
+    return [*_targets(case, model, link, ours), *(_leads(case, times) if link != "shaped" else ())]
 
 
-def _run(arena: Arena, model: Model, link: str, name: str, pattern: Pattern) -> Run:
+@contextmanager
+def start_cold(arena: Arena, model: Model, link: str, name: str) -> Iterator[Running]:
+    """With an idle disk, and the Hub's copy back in RAM if a large load has pushed it out."""
     os.sync()
+    arena.readers.load(model, model.folder, "read", check=False)
     with arena.start(name, model) as running:
         arena.origin.begin(link)
-        download = running.download() if running.download else None
-        load = arena.readers.load(model, running.folder, pattern)
-        seconds = load.end - (download or load).start
-        return Run(seconds, arena.origin.traffic(quiet=0.3), peak_rss(running.pid))
+        yield running
+
+
+def _run(
+    arena: Arena, model: Model, link: str, name: str, patterns: Sequence[Pattern]
+) -> dict[Pattern, Run]:
+    with start_cold(arena, model, link, name) as running:
+        download = running.download().seconds if running.download else 0
+        loads = {p: arena.readers.load(model, running.folder, p).seconds for p in patterns}
+        traffic = arena.origin.traffic(quiet=0 if running.download else 0.3)
+        return {
+            p: Run(download + load, traffic, peak_rss(running.pid)) for p, load in loads.items()
+        }
 
 
 def _print(
@@ -86,7 +105,7 @@ def _print(
                 name,
                 pattern,
                 str(len(found)),
-                f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
+                spread(times),
                 f"{median(times) / floor:.2f}x"
                 if link == "shaped"
                 else f"{model.size / median(times) / 1e6:.0f}",
@@ -103,8 +122,7 @@ def _print(
     print_table(f"Cold, {case}", note, head, rows)
 
 
-def _leads(case: str, runs: Mapping[tuple[str, Pattern], list[Run]]) -> Iterator[Target]:
-    times = {key: median(run.seconds for run in found) for key, found in runs.items()}
+def _leads(case: str, times: Mapping[tuple[str, Pattern], float]) -> Iterator[Target]:
     for peer, (names, lead) in LEADS.items():
         ratios = {
             pattern: min(theirs) / times[MODELFS, pattern]

@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +13,9 @@ from tests.support.mount import Mount, clean_environment
 from tests.support.system import force_unmount, mount_count
 
 from .models import Model
-from .origin import Origin
+from .origin import CONNECTION_RATE, Origin
 from .patterns import Timing
+from .results import Results
 from .workers import BenchmarkError, Readers, start_worker
 
 MODELFS = "modelfs"
@@ -31,7 +32,11 @@ DOWNLOADERS = {
     "hf_transfer": ("huggingface_hub.hf_api", "hf_transfer"),
 }
 CONTENDERS = (*MOUNTS, *DOWNLOADERS)
+LOCAL = "local disk"
 PEER_SECONDS = 4
+HOPELESS_SECONDS = 60
+# Peers that take a file by one connection, with the number of files that they take at a time.
+FILES_AT_ONCE = {"rclone": 1, "snapshot_download": 8}
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,29 @@ class Arena:
     scratch: Path
     rclone: str | None
     thorough: bool
+    results: Results
 
     def has_time(self, name: str, spent: Iterable[float]) -> bool:
         """Whether to repeat a case. A slow peer's is not, so that a whole run stays short."""
         return self.thorough or name == MODELFS or sum(spent) < PEER_SECONDS
+
+    def entrants(self, names: Sequence[str], model: Model, link: str) -> list[str]:
+        """All but the peers that the rate of a connection would hold up for minutes."""
+        slow = [
+            name
+            for name, files in FILES_AT_ONCE.items()
+            if name in names
+            and model.size / min(files, len(model.shards)) > HOPELESS_SECONDS * CONNECTION_RATE
+        ]
+        if self.thorough or link != "shaped" or not slow:
+            return list(names)
+        print(f"Too slow for {model.title}, {link}, without --thorough: {', '.join(slow)}.\n")
+        return [name for name in names if name not in slow]
+
+    def record(self, model: Model, case: str, seconds: Mapping[str, float]) -> None:
+        """Keep a case for the chart, if it sets modelfs beside another."""
+        if MODELFS in seconds and len(seconds) > 1:
+            self.results.put(model.title, model.size, case, seconds)
 
     @contextmanager
     def start(self, name: str, model: Model, config: str | None = None) -> Iterator[Running]:
@@ -79,6 +103,12 @@ class Arena:
         if name in DOWNLOADERS:
             return _downloader(name, url, model, root)
         return _modelfs(name == MODELFS, url, model, root, config)
+
+
+def client_environment(root: Path, url: str) -> dict[str, str]:
+    """For a process that uses huggingface_hub."""
+    off = {f"HF_HUB_DISABLE_{part}": "1" for part in ("XET", "TELEMETRY", "PROGRESS_BARS")}
+    return clean_environment(root, url) | off
 
 
 def cpu_seconds(pid: int) -> float:
@@ -124,7 +154,5 @@ def rclone_mount(program: str, words: list[str], url: str, root: Path) -> Iterat
 @contextmanager
 def _downloader(name: str, url: str, model: Model, root: Path) -> Iterator[Running]:
     folder = root / "model"
-    env = clean_environment(root, url)
-    env |= {f"HF_HUB_DISABLE_{part}": "1" for part in ("XET", "TELEMETRY", "PROGRESS_BARS")}
-    with start_worker(*DOWNLOADERS[name], env=env) as worker:
+    with start_worker(*DOWNLOADERS[name], env=client_environment(root, url)) as worker:
         yield Running(folder, folder, worker.pid, lambda: worker.run(name, model.repo, folder))

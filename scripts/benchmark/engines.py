@@ -76,7 +76,7 @@ def _first_access(arena: Arena, model: Model, daemon: Mount, repeats: int) -> li
             engine = add_engine(daemon, name, model, run)
             os.sync()
             timing = arena.readers.workers[0].run("first_byte", engine / FIRST_FILE)
-            through.append(timing.end - timing.start)
+            through.append(timing.seconds)
             if run < repeats - 1:
                 daemon.cli("rm", engine)
         added = median(through) - median(alone)

@@ -26,7 +26,7 @@ def measure_header(
             if timing.checksum != tensors:
                 raise BenchmarkError(f"{name} gave a wrong header")
             mib = arena.origin.traffic(quiet=1.5).sent / 2**20
-        rows.append((name, link, method, f"{timing.end - timing.start:.2f}", f"{mib:.1f}"))
+        rows.append((name, link, method, f"{timing.seconds:.2f}", f"{mib:.1f}"))
         if name == MODELFS:
             ours.append(mib)
     note = "Bytes are counted until the link has gone quiet."

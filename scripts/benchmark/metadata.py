@@ -6,12 +6,11 @@ from contextlib import ExitStack
 from itertools import product
 from statistics import median
 
-from .contenders import MODELFS, RCLONES, Arena
+from .contenders import LOCAL, MODELFS, RCLONES, Arena
 from .models import Model
 from .report import Target, lead_target, print_table, progress
 from .warm import fill
 
-LOCAL = "local disk"
 CALLS = 300  # a turn
 MAX_RATIO = 1.5
 JOBS = {"stat": "restat", "listdir": "relist", "open and close": "reopen"}
@@ -29,7 +28,7 @@ def measure_metadata(arena: Arena, model: Model, names: Sequence[str], turns: in
         for _, call, (name, folder) in product(range(turns), JOBS, folders.items()):
             path = folder if call == "listdir" else folder / model.shards[0].name
             timing = arena.readers.workers[0].run(JOBS[call], path, CALLS)
-            samples[name, call].append((timing.end - timing.start) / CALLS)
+            samples[name, call].append(timing.seconds / CALLS)
     times = {key: median(found) for key, found in samples.items()}
     rows = [(name, *(f"{times[name, call] * 1e6:.1f}" for call in JOBS)) for name in folders]
     note = f"Microseconds a call; median of {turns} turns of {CALLS}."

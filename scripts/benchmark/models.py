@@ -27,6 +27,7 @@ LAYER = {
 HIDDEN = 1024
 ROW_BYTES = HIDDEN * 2
 EMBEDDING_ROWS = 32_000
+PIECE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,31 @@ class Model:
         return f"{self.size / 2**20:.0f} MiB in {parts}"
 
 
+class _Noise:
+    """Random bytes at the speed of memory: one random piece, under a new random mask each time."""
+
+    def __init__(self) -> None:
+        self._random = np.random.PCG64(0)
+        self._words = self._random.random_raw(PIECE // 8)
+
+    def pieces(self, size: int) -> Iterator[memoryview]:
+        """Each is valid until the next."""
+        for start in range(0, size, PIECE):
+            self._words ^= np.uint64(self._random.random_raw())
+            yield self._words[: (size - start) // 8].data
+
+
 def write_model(folder: Path, size: int, count: int) -> Model:
     """Write about `size` bytes of weights in `count` equal shards."""
     folder.mkdir(parents=True)
     names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
     shards = [folder / name for name in (names if count > 1 else [SINGLE])]
-    random = np.random.default_rng(0)
+    noise = _Noise()
     tensors = _tensors()
     weight_map: dict[str, str] = {}
     for shard in shards:
         rows = _take(tensors, max(1, size // count // ROW_BYTES))
-        _write_shard(shard, rows, random)
+        _write_shard(shard, rows, noise)
         weight_map |= dict.fromkeys(rows, shard.name)
     if count > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
@@ -93,7 +108,7 @@ def _take(tensors: Iterator[tuple[str, int]], room: int) -> dict[str, int]:
     return taken
 
 
-def _write_shard(path: Path, tensors: dict[str, int], random: np.random.Generator) -> None:
+def _write_shard(path: Path, tensors: dict[str, int], noise: _Noise) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, rows in tensors.items():
@@ -105,4 +120,4 @@ def _write_shard(path: Path, tensors: dict[str, int], random: np.random.Generato
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for rows in tensors.values():
-            file.write(random.bit_generator.random_raw(rows * ROW_BYTES // 8).data)
+            file.writelines(noise.pieces(rows * ROW_BYTES))

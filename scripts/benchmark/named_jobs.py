@@ -11,6 +11,7 @@ LAYER_BYTES = 7 * MATRIX_BYTES
 
 
 def write_llama(folder: str, size: int, shards: int) -> Timing:
+    import torch
     from transformers import LlamaConfig, LlamaModel
 
     start = time.monotonic()
@@ -18,7 +19,11 @@ def write_llama(folder: str, size: int, shards: int) -> Timing:
     config = LlamaConfig(
         vocab_size=256, hidden_size=WIDTH, intermediate_size=WIDTH, num_hidden_layers=layers
     )
-    LlamaModel(config).save_pretrained(folder, max_shard_size=size // shards + MATRIX_BYTES)
+    with torch.device("meta"):  # the usual initialisation takes several times as long
+        model = LlamaModel(config)
+    for tensor in model.to_empty(device="cpu").state_dict().values():
+        tensor.uniform_()
+    model.save_pretrained(folder, max_shard_size=size // shards + MATRIX_BYTES)
     return Timing(start, time.monotonic())
 
 
@@ -30,12 +35,13 @@ def fill_cache(repo: str, cache: str) -> Timing:
     return Timing(start, time.monotonic())
 
 
-def from_pretrained(repo: str, cache: str) -> Timing:
+def from_pretrained(name: str, cache: str | None = None) -> Timing:
+    """`name` is a repo in the cache, or a folder."""
     import torch
     from transformers import AutoModel
 
     gc.collect()
     start = time.monotonic()
-    model = AutoModel.from_pretrained(repo, cache_dir=cache, local_files_only=True)
+    model = AutoModel.from_pretrained(name, cache_dir=cache, local_files_only=True)
     total = sum(int(tensor.view(torch.int64).sum()) for tensor in model.state_dict().values())
     return Timing(start, time.monotonic(), total)

@@ -32,6 +32,10 @@ class Timing(NamedTuple):
     end: float
     checksum: int = 0
 
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
 
 def ranks_of(pattern: Pattern) -> range:
     return range(RANKS if pattern == "ranks" else 1)

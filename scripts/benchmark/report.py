@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from statistics import median
 
 PACKAGES = ("modelfs", "pyfuse3", "huggingface_hub", "hf_transfer", "safetensors", "numpy")
 
@@ -28,6 +29,11 @@ def lead_target(subject: str, lead: float, peer: str, ratios: Mapping[str, float
 
 def gb_a_second(size: int, seconds: float) -> str:
     return f"{size / seconds / 1e9:.1f}"
+
+
+def spread(times: Sequence[float]) -> str:
+    """The median, with the range."""
+    return f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})"
 
 
 def progress(text: str) -> None:

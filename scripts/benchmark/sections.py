@@ -2,8 +2,10 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
 
 from .busy_link import measure_busy_link
 from .by_name import measure_by_name
@@ -18,7 +20,7 @@ from .header import measure_header
 from .importing import measure_import
 from .lock import measure_lock
 from .metadata import measure_metadata
-from .models import Model
+from .models import Model, write_model
 from .report import Target
 from .restart import measure_restart
 from .scale import measure_scale
@@ -35,7 +37,16 @@ class Case:
     arena: Arena
     names: Sequence[str]
     options: argparse.Namespace
-    model: Model = field(init=False)  # only for the sections that need one
+    folder: Path
+    size: int
+    shards: int
+
+    @cached_property
+    def model(self) -> Model:
+        """Made when a section first asks for it."""
+        model = write_model(self.folder, self.size, self.shards)
+        self.arena.origin.publish(model.repo, model.folder)
+        return model
 
     @property
     def mounts(self) -> list[str]:
@@ -94,7 +105,12 @@ SECTIONS = {
     "metadata": Section(
         lambda c: measure_metadata(c.arena, c.model, c.mounts, c.options.warm_repeats)
     ),
-    "by-name": Section(lambda c: measure_by_name(c.arena, c.model), Needs.EACH_SHAPE),
+    "by-name": Section(
+        lambda c: measure_by_name(
+            c.arena, c.size, c.shards, c.cold, c.options.links, c.options.repeats
+        ),
+        Needs.EACH_SHAPE,
+    ),
     "header": Section(
         lambda c: measure_header(
             c.arena, c.model, [n for n in c.cold if n in MOUNTS], c.options.links
@@ -106,7 +122,7 @@ SECTIONS = {
             c.arena, c.model, c.options.patterns, c.options.repeats, c.options.warm_repeats
         )
     ),
-    "fleet": Section(lambda c: measure_fleet(c.arena, c.model.size, c.names)),
+    "fleet": Section(lambda c: measure_fleet(c.arena, c.size, c.names)),
     "waiters": Section(
         lambda c: measure_waiters(c.arena, c.model, c.options.waiters, c.options.repeats)
     ),

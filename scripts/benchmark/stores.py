@@ -14,7 +14,7 @@ from tests.support.mount import Mount
 
 from .contenders import MODELFS, RCLONES, Arena, rclone_mount
 from .models import Model
-from .report import Target, gb_a_second, print_table, progress
+from .report import Target, gb_a_second, print_table, progress, spread
 
 MIN_LEAD = 2
 BUCKET = "bench"
@@ -55,7 +55,7 @@ def measure_stores(arena: Arena, model: Model, names: Sequence[str], repeats: in
         (
             name,
             str(len(times)),
-            f"{median(times):.2f} ({min(times):.2f} to {max(times):.2f})",
+            spread(times),
             gb_a_second(model.size, median(times)),
             gb_a_second(model.size, median(warm[name])),
         )
@@ -73,8 +73,7 @@ def measure_stores(arena: Arena, model: Model, names: Sequence[str], repeats: in
 
 
 def _seconds(arena: Arena, model: Model, folder: Path) -> float:
-    timing = arena.readers.load(model, folder, "mmap")
-    return timing.end - timing.start
+    return arena.readers.load(model, folder, "mmap").seconds
 
 
 @contextmanager

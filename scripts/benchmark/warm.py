@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from .contenders import MODELFS, MODELFS_SERVED, RCLONES, Arena, Running
+from .contenders import LOCAL, MODELFS, MODELFS_SERVED, RCLONES, Arena, Running
 from .models import Model
 from .patterns import Pattern
 from .report import Target, gb_a_second, lead_target, print_table, progress
+from .results import PATTERN, WARM
 from .workers import BenchmarkError
 
 MIN_SPEED_RATIO = 0.95
@@ -54,6 +55,9 @@ def measure_warm(
     if MODELFS not in results:
         return served
     ours = results[MODELFS]
+    if PATTERN in patterns:
+        seconds = {name: result.pairs[PATTERN].mount for name, result in results.items()}
+        arena.record(model, WARM, seconds | {LOCAL: ours.pairs[PATTERN].local})
     return [
         speed_target(f"warm speed, {model.title}", ours.pairs),
         Target(
@@ -78,7 +82,7 @@ def _served_targets(model: Model, results: Mapping[str, Result]) -> Iterator[Tar
 
 def speed_target(subject: str, pairs: Mapping[Pattern, Pair]) -> Target:
     ratios: dict[str, float] = {pattern: pair.ratio for pattern, pair in pairs.items()}
-    return lead_target(subject, MIN_SPEED_RATIO, "local disk", ratios)
+    return lead_target(subject, MIN_SPEED_RATIO, LOCAL, ratios)
 
 
 def _run(
@@ -93,8 +97,8 @@ def _run(
 
         copies = read_back(arena, model, running, patterns)
         pairs = {p: compare(arena, name, model, running.folder, p, repeats) for p in patterns}
-        first_reads = []
-        for _ in range(FIRST_READS):
+        first_reads: list[float] = []
+        while len(first_reads) < FIRST_READS and arena.has_time(name, first_reads):
             _drop(running.folder / shard.name for shard in model.shards)
             first_reads.append(load_seconds(arena, model, running.folder, "read"))
         if arena.origin.traffic(quiet=0).sent != filled:
@@ -153,8 +157,7 @@ def compare(
 
 
 def load_seconds(arena: Arena, model: Model, folder: Path, pattern: Pattern) -> float:
-    timing = arena.readers.load(model, folder, pattern, check=False)
-    return timing.end - timing.start
+    return arena.readers.load(model, folder, pattern, check=False).seconds
 
 
 def _drop(paths: Iterable[Path]) -> None:
