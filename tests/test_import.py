@@ -16,7 +16,7 @@ from modelfs.errors import BadInput
 from tests.support import disks
 from tests.support.daemons import UID, hand_over, python_as
 from tests.support.mount import clean_environment
-from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled
+from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled, sha
 from tests.support.recipes import add, recipe
 
 WEIGHTS = content(11 * MIB + 3)
@@ -250,6 +250,25 @@ def test_new_content_takes_the_name_and_a_lost_file_is_imported_again(mount, hub
     assert done.returncode == 7 and "import it again" in done.stdout
     fs.cli("import", source, "--name", "me/model@v1/rc")
     assert read(fs.model("me/model", "v1/rc")) == {"a": b"second"} and hub.count() == 0
+
+
+def test_bad_files_among_many_small_ones_cost_only_themselves(mount, tmp_path):
+    files = {f"{number:03}": content(3000, str(number % 140)) for number in range(150)}
+    files["large"] = content(33 * MIB + 1)
+    repo, commit = tmp_path / "models--acme--many", "a" * 40
+    write(repo / "blobs", {sha(data): data for data in files.values()})
+    (snapshot := repo / "snapshots" / commit).mkdir(parents=True)
+    for name, data in files.items():
+        (snapshot / name).symlink_to(f"../../blobs/{sha(data)}")
+    bad = ["020", "064", "100"]
+    write(snapshot, dict.fromkeys(bad, bytes(3000)))
+    fs = mount(env={"HF_HUB_OFFLINE": "1"})
+    descriptors = len(os.listdir(f"/proc/{fs.pid}/fd"))
+    done = fs.json("import", repo, check=False)
+    assert [os.path.basename(s["path"]) for s in done["skipped"]] == bad
+    assert (len(os.listdir(fs.cache / "blobs")), os.listdir(fs.cache / "partial")) == (138, [])
+    eventually(lambda: len(os.listdir(f"/proc/{fs.pid}/fd")) < descriptors + 10)
+    assert read(fs.model("acme/many", commit)) == {n: d for n, d in files.items() if n not in bad}
 
 
 def test_what_cannot_fit_is_refused_whole_and_evicts_nothing(mount, commit, tmp_path):

@@ -1,12 +1,7 @@
 """Takes local files into the cache: checked, within the limit, and by reflink where that works."""
 
-import errno
-import fcntl
-import os
 import secrets
-import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,15 +10,11 @@ import trio
 
 from modelfs.cache import Cache
 from modelfs.cache.blob import disk_cost
+from modelfs.cache.drafts import Drafts, Offer, Outcome, identify, unknown
 from modelfs.cache.entries import INTAKE, Hold
 from modelfs.cache.hashing import Work
 from modelfs.digest import Digest
 from modelfs.errors import Busy, Corrupt
-from modelfs.units import MIB
-
-_FICLONE = 0x40049409
-_WRITE_BACK_EVERY = 16 * MIB
-_OF_THE_CACHE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 @dataclass
@@ -62,34 +53,22 @@ class Intake:
                 await trio.sleep(0.05)
         return None
 
-    async def recognise(self, source: int, size: int, work: Work) -> Digest | None:
-        """As `find`, for a file of unknown content. It takes no room."""
-        with _reading():
-            return await self.find([await work.run(partial(_read, work, source, size))])
+    async def recognise(self, offers: Sequence[Offer], work: Work) -> list[Outcome | None]:
+        """As `find`, for files of unknown content. It takes no room."""
+        outcomes = await work.run(lambda: [identify(offer, work) for offer in offers])
+        return [it if isinstance(it, Corrupt) else await self.find([it]) for it in outcomes]
 
-    async def take(self, source: int, size: int, digests: Sequence[Digest], work: Work) -> Digest:
-        """Raises Corrupt for a fault of this file alone. With no digests, any content will do."""
-        cache, cost = self._cache, disk_cost(size)
-        draft = Path(cache.store.draft(_unknown(size)))
-        draft.touch(0o600, exist_ok=False)
-        try:
-            self._count(-min(cost, self._expected))
-            with _reading():
-                digest = None
-                if self._may_clone:
-                    with cache.budget.promised(cost, disk=False):
-                        digest = await work.run(partial(_clone, work, source, draft, size, digests))
-                if digest:
-                    self._tally.reflinked += size
-                else:
-                    self._may_clone = False
-                    cache.budget.require(self._expected + cost)
-                    with cache.budget.promised(cost):
-                        digest = await work.run(partial(_copy, work, source, draft, size, digests))
-                    self._tally.copied += size
-            return await self.find([digest]) or self._publish(digest, draft)
-        finally:
-            cache.store.discard(draft)
+    async def take(self, offers: Sequence[Offer], work: Work) -> list[Outcome]:
+        """The files go to the disk together, which is far quicker for small ones."""
+        budget, outcomes = self._cache.budget, []
+        self._count(-min(_cost(offers), self._expected))
+        if self._may_clone:
+            outcomes = await self._bring(offers, work, clone=True)
+        if rest := offers[len(outcomes) :]:
+            self._may_clone = False
+            budget.require(self._expected + _cost(rest))
+            outcomes += await self._bring(rest, work, clone=False)
+        return outcomes
 
     def close(self) -> None:
         entries = self._cache.entries
@@ -99,14 +78,36 @@ class Intake:
         if entry := entries.by_key.get(self._key):
             entries.clear(entry)
 
-    def _publish(self, digest: Digest, draft: Path) -> Digest:
+    async def _bring(self, offers: Sequence[Offer], work: Work, *, clone: bool) -> list[Outcome]:
+        """The outcomes end at the first file that cannot be cloned."""
+        store = self._cache.store
+        paths = [store.draft(unknown(offer.size)) for offer in offers]
+        drafts, published = Drafts(paths), set()
+        try:
+            with self._cache.budget.promised(_cost(offers), disk=not clone):
+                outcomes = await work.run(partial(drafts.fill, offers, work, clone=clone))
+            for path, digest in zip(paths, outcomes, strict=False):
+                if isinstance(digest, Corrupt):
+                    continue
+                if not await self.find([digest]):
+                    self._publish(digest, Path(path))
+                    published.add(path)
+                self._tally.reflinked += digest.size if clone else 0
+                self._tally.copied += 0 if clone else digest.size
+            return outcomes
+        finally:
+            for path in drafts.end():
+                if path not in published:
+                    store.discard(Path(path))
+
+    def _publish(self, digest: Digest, draft: Path) -> None:
         store = self._cache.store
         if unfinished := store.blobs.get(digest):
             if digest in self._cache.entries.held:
                 raise Busy("a reader is fetching one of its files", "import it when that is done")
             store.remove(unfinished)
         store.publish(digest, draft)
-        return self._hold(digest)
+        self._hold(digest)
 
     def _hold(self, digest: Digest) -> Digest:
         self._holds.append(self._cache.entries.hold(self._key, digest, "an import", self._pid))
@@ -117,83 +118,5 @@ class Intake:
         self._tally.expected += room
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in _OF_THE_CACHE:
-            raise
-        raise Corrupt(f"it cannot be read: {error.strerror}") from None
-
-
-def _unknown(size: int) -> Digest:
-    return Digest.of("sha256", "0" * 64, size)
-
-
-def _clone(
-    work: Work, source: int, draft: Path, size: int, digests: Sequence[Digest]
-) -> Digest | None:
-    """The clone is what gets hashed, since the source may change afterwards."""
-    with _unchanged(source, size), draft.open("r+b", buffering=0) as file:
-        try:
-            fcntl.ioctl(file, _FICLONE, source)
-        except OSError:
-            file.truncate(0)
-            return None
-        digest = _digest(work.chunks(file.fileno()), size, digests)
-        os.fsync(file.fileno())
-    return digest
-
-
-def _copy(work: Work, source: int, draft: Path, size: int, digests: Sequence[Digest]) -> Digest:
-    def written() -> Iterator[memoryview]:
-        started = 0
-        for chunk in work.chunks(source):
-            yield chunk
-            file.write(chunk)
-            if work.done - started >= _WRITE_BACK_EVERY:  # so that the disk works beside the hash
-                os.posix_fadvise(file.fileno(), started, 0, os.POSIX_FADV_DONTNEED)
-                started = work.done
-
-    with _unchanged(source, size), draft.open("r+b") as file:
-        digest = _digest(written(), size, digests)
-        file.flush()
-        os.fsync(file.fileno())
-    return digest
-
-
-def _read(work: Work, source: int, size: int) -> Digest:
-    with _unchanged(source, size):
-        return _digest(work.chunks(source), size, ())
-
-
-def _digest(chunks: Iterator[memoryview], size: int, digests: Sequence[Digest]) -> Digest:
-    hashers, left = {d: d.hasher() for d in digests or [_unknown(size)]}, size
-    for chunk in chunks:
-        if (left := left - len(chunk)) < 0:
-            break
-        for hasher in hashers.values():
-            hasher.update(chunk)
-    if left:
-        raise _changed()
-    for digest, hasher in hashers.items():
-        if not digests:
-            return Digest.of("sha256", hasher.hexdigest(), size)
-        if digest.matches(hasher):
-            return digest
-    raise Corrupt("its content does not match its hash")
-
-
-@contextmanager
-def _unchanged(source: int, size: int) -> Iterator[None]:
-    before = os.fstat(source)
-    if not stat.S_ISREG(before.st_mode) or before.st_size != size:
-        raise _changed()
-    yield
-    if os.fstat(source).st_mtime_ns != before.st_mtime_ns:
-        raise _changed()
-
-
-def _changed() -> Corrupt:
-    return Corrupt("it changed during the import")
+def _cost(offers: Sequence[Offer]) -> int:
+    return sum(disk_cost(offer.size) for offer in offers)

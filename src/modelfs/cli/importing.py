@@ -74,7 +74,7 @@ def _hand_over(channel: socket.socket, plan: bytes, scan: Scan) -> None:
             channel.send(plan[start : start + PACKET])
         while wanted := channel.recv(WANTED.size):
             source, file = WANTED.unpack(wanted)
-            path = scan.folders[source] / scan.plan[source].files[file].path
+            path = os.path.join(scan.folders[source], scan.plan[source].files[file].path)
             try:
                 descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             except OSError as error:

@@ -115,21 +115,22 @@ class Scan:
             prefix, above = pending.pop()
             for name in self._list(top / prefix):
                 path = f"{prefix}{name}"
+                file = top / path
                 if path in _TOOLS_OWN:
                     continue
                 try:
-                    status = (top / path).stat()
+                    status = file.stat()
                 except OSError as error:
                     gone = isinstance(error, FileNotFoundError)
-                    self._skip(top / path, "it is a link to nothing" if gone else unreadable(error))
+                    self._skip(file, "it is a link to nothing" if gone else unreadable(error))
                     continue
                 identity = status.st_dev, status.st_ino
-                if fault := _fault(top / path, path, status):
-                    self._skip(top / path, fault)
+                if fault := _fault(file, path, status):
+                    self._skip(file, fault)
                 elif stat.S_ISREG(status.st_mode):
                     yield path, status.st_size
                 elif identity in above or os.path.samestat(status, top.stat()):
-                    self._skip(top / path, "it is a link to a folder above", harmless=True)
+                    self._skip(file, "it is a link to a folder above", harmless=True)
                 else:
                     pending.append((f"{path}/", (*above, identity)))
 

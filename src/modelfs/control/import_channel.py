@@ -1,14 +1,15 @@
 """The daemon's end of the socket on which an importing client hands over its plan and its files."""
 
+import os
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import msgspec
 import trio
 
 from modelfs import names
-from modelfs.cache import hashing
 from modelfs.control.messages.importing import MAX_PLAN, PACKET, WANTED, Source
 from modelfs.control.server import receive_with_descriptor
 from modelfs.digest import MAX_SIZE, PATTERN, Digest
@@ -36,24 +37,38 @@ class Channel:
         return await trio.to_thread.run_sync(_parse, text, abandon_on_cancel=True)
 
     @asynccontextmanager
-    async def open(self, source: int, file: int) -> AsyncIterator[int]:
-        """A descriptor of the file. Raises Corrupt if the client cannot open it."""
-        descriptors: list[int] = []
+    async def open(self, source: int, files: Sequence[int]) -> AsyncIterator[list[int | Corrupt]]:
+        """For each file a descriptor, or why the client cannot open it.
+
+        All are asked for before an answer is read, so they must be few enough for the socket.
+        """
+        opened: list[int | Corrupt] = []
         try:
             async with self._turn:
-                try:
-                    await self._socket.send(WANTED.pack(source, file))
-                    reason = await receive_with_descriptor(self._socket, descriptors)
-                except OSError:
-                    reason = b""
-            if not reason:
+                with suppress(OSError):
+                    for file in files:
+                        await self._socket.send(WANTED.pack(source, file))
+                    for _ in files:
+                        opened.append(await self._answer())
+            if len(opened) < len(files):
                 raise ModelfsError("the command has ended")
-            if not descriptors:
-                raise Corrupt(reason.decode(errors="replace"))
-            yield descriptors[0]
+            yield opened
         finally:
-            for descriptor in descriptors:
-                hashing.close(descriptor)
+            # In a thread, since closing a file of somebody else's filesystem may wait for it.
+            trio.lowlevel.start_thread_soon(partial(_close, opened), lambda _: None)
+
+    async def _answer(self) -> int | Corrupt:
+        descriptors: list[int] = []
+        if not (reason := await receive_with_descriptor(self._socket, descriptors)):
+            raise BrokenPipeError
+        return descriptors[0] if descriptors else Corrupt(reason.decode(errors="replace"))
+
+
+def _close(opened: list[int | Corrupt]) -> None:
+    for descriptor in opened:
+        if isinstance(descriptor, int):
+            with suppress(OSError):
+                os.close(descriptor)
 
 
 def _parse(text: bytearray) -> list[Source]:

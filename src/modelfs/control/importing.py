@@ -1,13 +1,14 @@
 """`import`: takes the files of many revisions in at once, and adds each when its files are in."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, closing
 
 import trio
 
 from modelfs.cache import hashing
 from modelfs.cache.blob import disk_cost
+from modelfs.cache.drafts import Offer, Outcome
 from modelfs.cache.intake import Intake, Tally
 from modelfs.control.import_channel import Channel
 from modelfs.control.lookup import require_trust
@@ -25,6 +26,13 @@ from modelfs.errors import Corrupt, ModelfsError, as_error
 from modelfs.listing import Item, Listing
 from modelfs.tree.branches import outlast_leases
 from modelfs.tree.root import Tree
+from modelfs.units import MIB
+
+_BATCH_FILES = 64
+_BATCH_BYTES = 8 * MIB
+_MOST_CROWDS = 8  # batches of several files at a time; each file takes two descriptors
+
+Batch = dict[int, SourceFile]  # by position in the plan
 
 
 async def import_(tree: Tree, request: Import, client: Client) -> Imported:
@@ -32,6 +40,24 @@ async def import_(tree: Tree, request: Import, client: Client) -> Imported:
     with closing(Channel(client.descriptors)) as channel:
         plan = await channel.plan(request.plan_size)
         return await _Import(tree, client, channel, request.public).run(plan)
+
+
+def _batches(files: dict[int, SourceFile]) -> Iterator[Batch]:
+    """Largest first. A large file is a batch by itself."""
+    batch: Batch = {}
+    room = _BATCH_BYTES
+    for position, file in sorted(files.items(), key=lambda pair: -pair[1].size):
+        if batch and (file.size > room or len(batch) == _BATCH_FILES):
+            yield batch
+            batch, room = {}, _BATCH_BYTES
+        batch[position] = file
+        room -= file.size
+    if batch:
+        yield batch
+
+
+def _size(batch: Batch) -> int:
+    return sum(file.size for file in batch.values())
 
 
 class _Import:
@@ -44,6 +70,7 @@ class _Import:
         self._result = Imported([], [])
         self._tally = Tally()
         self._slots = trio.Semaphore(hashing.WORKERS)
+        self._crowds = trio.Semaphore(_MOST_CROWDS)
         self._turns = defaultdict[str, trio.Lock](trio.Lock)  # so that shared content is read once
         self._sizes = {digest.size for digest in self._cache.store.blobs}
         self._running: set[hashing.Work] = set()
@@ -74,17 +101,21 @@ class _Import:
         failures: list[ModelfsError] = []
         files = self._vet(source)
 
-        async def take(position: int, file: SourceFile) -> None:
-            self._running.add(work := hashing.Work())
+        async def take(batch: Batch) -> None:
+            work = hashing.Work()
+            if len(batch) == 1:  # its count starts again at each file
+                self._running.add(work)
             try:
-                digest = await self._file(intake, number, position, file, work)
-                items.append(Item(file.path, file.size, digest))
-            except Corrupt as error:
-                self._skip(f"{source.folder}/{file.path}", error)
+                for position, outcome in (await self._batch(intake, number, batch, work)).items():
+                    file = batch[position]
+                    if isinstance(outcome, Corrupt):
+                        self._skip(f"{source.folder}/{file.path}", outcome)
+                    else:
+                        items.append(Item(file.path, file.size, outcome))
             except Exception as error:
                 failures.append(as_error(error))
-            self._running.remove(work)
-            self._done += file.size
+            self._running.discard(work)
+            self._done += _size(batch)
             self._slots.release()
 
         try:
@@ -95,12 +126,12 @@ class _Import:
                 except ModelfsError as error:
                     failures.append(error)
                 async with trio.open_nursery() as nursery:
-                    for position, file in sorted(files.items(), key=lambda f: -f[1].size):
+                    for batch in _batches(files):
                         if failures:
-                            self._done += file.size
+                            self._done += _size(batch)
                         else:
                             await self._slots.acquire()
-                            nursery.start_soon(take, position, file)
+                            nursery.start_soon(take, batch)
                     task_status.started()
                 if failures:
                     raise failures[0]
@@ -140,17 +171,35 @@ class _Import:
         }
         return sum(costs.values())
 
-    async def _file(
-        self, intake: Intake, source: int, position: int, file: SourceFile, work: hashing.Work
-    ) -> Digest:
-        digests = list(map(Digest, file.digests))
-        async with self._turns[digests[0]] if digests else trio.Lock():
-            if digest := await intake.find(digests):
-                return digest
-            async with self._channel.open(source, position) as descriptor:
-                if not digests and file.size in self._sizes:
-                    digest = await intake.recognise(descriptor, file.size, work)
-                return digest or await intake.take(descriptor, file.size, digests, work)
+    async def _batch(
+        self, intake: Intake, source: int, batch: Batch, work: hashing.Work
+    ) -> dict[int, Outcome]:
+        digests = {position: list(map(Digest, file.digests)) for position, file in batch.items()}
+        async with AsyncExitStack() as stack:
+            if largest := next(iter(digests.values())):
+                await stack.enter_async_context(self._turns[largest[0]])
+            found: dict[int, Outcome] = {
+                position: digest
+                for position in batch
+                if (digest := await intake.find(digests[position]))
+            }
+            wanted, offers = [position for position in batch if position not in found], {}
+            if len(wanted) > 1:
+                await stack.enter_async_context(self._crowds)
+            opened = await stack.enter_async_context(self._channel.open(source, wanted))
+            for position, descriptor in zip(wanted, opened, strict=True):
+                if isinstance(descriptor, Corrupt):
+                    found[position] = descriptor
+                else:
+                    offers[position] = Offer(descriptor, batch[position].size, digests[position])
+            if alike := {
+                p: o for p, o in offers.items() if not o.digests and o.size in self._sizes
+            }:
+                known = await intake.recognise(list(alike.values()), work)
+                found |= {p: outcome for p, outcome in zip(alike, known, strict=True) if outcome}
+            if new := {p: offer for p, offer in offers.items() if p not in found}:
+                found.update(zip(new, await intake.take(list(new.values()), work), strict=True))
+            return found
 
     async def _add(self, source: Source, listing: Listing) -> None:
         imports, facts = self._tree.imports, (source.refs, listing, source.modified, self._public)
