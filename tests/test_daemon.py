@@ -4,13 +4,13 @@ import errno
 import json
 import os
 import subprocess
-import sys
 from contextlib import suppress
 
 import pytest
 
 from modelfs.errors import BadInput, Busy
 from tests import test_service
+from tests.support import tampering
 from tests.support.mount import MountError
 from tests.support.readers import MIB, content, eventually, fails, sha
 from tests.support.system import mount_count
@@ -19,21 +19,6 @@ from tests.test_service import AS_NOBODY, MODELFS
 host = test_service.host
 
 WEIGHTS = content(6 * MIB)
-
-# Runs the command that follows, with one method raising for as long as a file exists.
-SABOTEUR = """
-import os, pkgutil, runpy, sys
-target, trigger, _, _, *sys.argv = sys.argv[1:]
-owner, _, name = target.rpartition(".")
-owner = pkgutil.resolve_name(f"modelfs.{owner}")
-method = getattr(owner, name)
-def faulty(*arguments):
-    if os.path.exists(trigger):
-        raise ZeroDivisionError("injected")
-    return method(*arguments)
-setattr(owner, name, faulty)
-runpy.run_module("modelfs", run_name="__main__")
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -208,7 +193,7 @@ FAULTS = {
 def test_an_exception_is_logged_and_the_mount_goes_on(mount, tmp_path, place):
     target, reach, is_seen = FAULTS[place]
     trigger = tmp_path / "trigger"
-    fs = mount(command_prefix=[sys.executable, "-c", SABOTEUR, target, trigger], tracebacks=True)
+    fs = mount(command_prefix=tampering.raising(target, trigger), tracebacks=True)
     folder = fs.model("acme/tiny")
     fs.cli("prefetch", folder / "config.json")
     folder.stat()

@@ -341,3 +341,12 @@ def test_names_that_no_model_has_cost_no_call(mount, hub):
 @given(st.from_regex(r"[a_][a_.-]{0,3}[a_](/[a_][a_.-]{0,3}[a_])?", fullmatch=True))
 def test_a_folders_name_gives_its_repo_back(repo):
     assert (hub_layout.repo_of(hub_layout.folder_of(repo)) == repo) == names.is_repo_id(repo)
+
+
+def test_each_new_commit_is_in_the_very_next_listing_of_snapshots(mount, hub):
+    """Short listings end in another way than long ones."""
+    repo, commits = mount().path / "hub/models--acme--Tiny", []
+    for number in range(12):
+        commits.append(hub.commit("acme/Tiny", files(number), branch=f"b{number}"))
+        assert (repo / "refs" / f"b{number}").read_text() == commits[-1]
+        assert os.listdir(repo / "snapshots") == sorted(commits)

@@ -8,8 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support import disks, power
-from tests.support.kept import DAWDLER
+from tests.support import disks, power, tampering
 from tests.support.readers import MIB, as_user, content, eventually, run, sha
 from tests.support.recipes import add, builds, recipe
 
@@ -69,7 +68,8 @@ def test_the_cut_loses_what_was_not_synced(fs):
 
 @pytest.mark.parametrize(("step", "when", "count"), STEPS)
 def test_a_cut_at_any_step_of_a_pin_costs_only_progress(fs, hub, tmp_path, step, when, count):
-    fs.command_prefix = power.cutter(fs.cache, trigger := tmp_path / "trigger", step, when, count)
+    trigger = tmp_path / "trigger"
+    fs.command_prefix = tampering.cut_off(step, when, trigger, count, fs.cache)
     fs.start().cli("pin", "acme/small")
     trigger.touch()
     assert fs.cli("pin", "acme/big", check=False).returncode
@@ -128,9 +128,33 @@ def test_what_a_command_has_reported_survives_a_cut(fs, hub, public_tmp):
     assert b"denied" in run(*as_user(), "cat", fs.model("acme/secret") / "config.json").stderr
 
 
+@pytest.mark.parametrize(
+    ("step", "when", "count"),
+    [
+        ("cache.drafts._sync", "before", 30),
+        ("cache.store:Store.publish", "after", 70),
+        ("cache.store:Store.sync_names", "after", 1),
+    ],
+)
+def test_a_cut_in_an_import_leaves_no_false_file(fs, public_tmp, step, when, count):
+    """A later import takes what is in blobs/ for whole, and copies only the rest."""
+    files = {str(number): content(5000 + number, str(number)) for number in range(150)}
+    (source := public_tmp / "source").mkdir()
+    for name, data in files.items():
+        (source / name).write_bytes(data)
+    (trigger := public_tmp / "trigger").touch()
+    fs.command_prefix = tampering.cut_off(step, when, trigger, count, fs.cache)
+    assert fs.start().cli("import", source, "--name", "acme/mine", check=False).returncode
+    assert fs.process.wait(20) == -signal.SIGKILL
+    copied = reboot(fs).json("import", source, "--name", "acme/mine")["copied"]
+    assert not copied or not step.endswith("sync_names")
+    reboot(fs)
+    assert {name: read(fs, "acme/mine", name) for name in files} == files
+
+
 def test_an_engine_that_was_read_but_not_synced_is_built_again(fs, tmp_path):
     slow = tmp_path / "slow"
-    fs.command_prefix = [sys.executable, "-c", DAWDLER, "cache.store.sync", slow]
+    fs.command_prefix = tampering.held("cache.store.sync", slow)
     fs.start().cli("prefetch", "acme/small")
     engine = add(fs, "upper", "acme/small") / "engine"
     slow.touch()

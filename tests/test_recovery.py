@@ -8,8 +8,7 @@ import sys
 
 import pytest
 
-from tests.support import disks
-from tests.support.daemons import ASSASSIN
+from tests.support import disks, tampering
 from tests.support.hub import Flip, Stall
 from tests.support.readers import MIB, as_user, content, eventually, fails, run, settled
 from tests.support.recipes import add, builds, recipe
@@ -109,8 +108,9 @@ def test_a_file_that_is_lost_during_its_download_is_fetched_again(mount, hub, da
 
 @pytest.mark.parametrize("sound", [True, False])
 def test_a_file_that_arrived_whole_before_a_crash_is_hashed_and_not_fetched(mount, hub, sound):
-    fs = mount(kept=True, start=False, command_prefix=[sys.executable, "-c", ASSASSIN])
-    fs.command_prefix += ["transfer.filler:Filler._judge", "before", trigger := fs.root / "trigger"]
+    fs = mount(kept=True, start=False)
+    trigger = fs.root / "trigger"
+    fs.command_prefix = tampering.killed("transfer.filler:Filler._judge", "before", trigger)
     trigger.touch()
     if not sound:
         hub.fault("content", Flip(10), times=1)

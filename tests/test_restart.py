@@ -17,8 +17,7 @@ from modelfs.config import Config
 from modelfs.digest import Digest
 from modelfs.journal import Journal
 from modelfs.kernel import wire
-from tests.support import kept
-from tests.support.daemons import ASSASSIN
+from tests.support import kept, tampering
 from tests.support.hub import Flip, Hang
 from tests.support.readers import (
     MIB,
@@ -142,8 +141,7 @@ STEPS = [
 @pytest.mark.parametrize(("step", "when"), STEPS)
 def test_a_crash_at_any_step_of_an_open_leaks_no_hold_and_no_space(mount, tmp_path, step, when):
     trigger = tmp_path / "trigger"
-    assassin = [sys.executable, "-c", ASSASSIN, step, when, trigger]
-    fs = mount(kept=True, command_prefix=assassin, start=False)
+    fs = mount(kept=True, command_prefix=tampering.killed(step, when, trigger), start=False)
     with own_disk(fs):
         fs.start().cli("prefetch", weights(fs))
         weights(fs).stat()
@@ -237,8 +235,7 @@ def test_the_block_that_was_held_back_is_held_back_by_the_next_daemon(tmp_path, 
 def test_a_mapped_file_that_is_checked_but_not_yet_synced_stays_held(mount, hub, tmp_path):
     hub.commit("acme/small", {"model.bin": (data := content(2 * MIB))})
     (slow := tmp_path / "slow").touch()
-    dawdler = [sys.executable, "-c", kept.DAWDLER, "cache.store.sync", slow]
-    fs = mount(kept=True, command_prefix=dawdler)
+    fs = mount(kept=True, command_prefix=tampering.held("cache.store.sync", slow))
     with mapper(fs.model("acme/small") / "model.bin", gated=True) as child:
         child.stdout.readline()
         settled(fs)
@@ -249,8 +246,7 @@ def test_a_mapped_file_that_is_checked_but_not_yet_synced_stays_held(mount, hub,
 
 def test_a_close_while_the_daemon_leaves_is_answered(mount, tmp_path):
     slow = tmp_path / "slow"
-    dawdler = [sys.executable, "-c", kept.DAWDLER, "cache.index:Index.close", slow]
-    fs = mount(kept=True, command_prefix=dawdler)
+    fs = mount(kept=True, command_prefix=tampering.held("cache.index:Index.close", slow))
     with (fs.model("acme/tiny") / "config.json").open("rb"):
         slow.touch()
         fs.process.send_signal(signal.SIGUSR2)

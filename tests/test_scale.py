@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -12,7 +11,7 @@ from modelfs.cache.unpacked import Unpacked
 from modelfs.digest import MAX_SIZE
 from modelfs.errors import Corrupt
 from modelfs.listing import MAX_FILES, MAX_ITEMS, Item, Listing
-from tests.support import crowd
+from tests.support import crowd, tampering
 from tests.support.disks import disk
 from tests.support.readers import MIB, fails, run, settled
 
@@ -155,17 +154,9 @@ def test_a_large_listing_is_not_unpacked_again_after_a_hundred_small_ones():
     assert unpacked.get("large", small).files == [Item("a")]
 
 
-SLOW_DISK = """
-import os, runpy, sys, time
-unlink, sys.argv = os.unlink, sys.argv[3:]
-os.unlink = lambda *arguments, **options: (time.sleep(0.05), unlink(*arguments, **options))[1]
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
-
 def test_the_daemon_answers_during_a_long_removal(mount, hub):
     hub.commit("acme/many", files := crowd.small_files(100, flat=True))
-    fs = mount(command_prefix=[sys.executable, "-c", SLOW_DISK])
+    fs = mount(command_prefix=tampering.slowed("cache.store:Store.remove", 0.05))
     fs.cli("prefetch", "acme/many")
     folder, seen = os.open(fs.model("acme/many"), os.O_RDONLY), set()
     with ThreadPoolExecutor(1) as pool:

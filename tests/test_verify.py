@@ -3,15 +3,13 @@
 import errno
 import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from modelfs.cache.mapped import is_open_elsewhere
-from tests.support import disks
-from tests.support.daemons import ASSASSIN
+from tests.support import disks, tampering
 from tests.support.readers import MIB, content, eventually, fails, settled
 from tests.support.recipes import add, builds, recipe
 
@@ -104,8 +102,9 @@ def test_a_bad_file_that_cannot_be_deleted_is_not_served(mount):
 
 
 def test_it_goes_on_with_the_next_daemon(mount):
-    fs = mount(kept=True, start=False, command_prefix=[sys.executable, "-c", ASSASSIN])
-    fs.command_prefix += ["cache.hashing:Work.matches", "before", trigger := fs.root / "trigger"]
+    fs = mount(kept=True, start=False)
+    trigger = fs.root / "trigger"
+    fs.command_prefix = tampering.killed("cache.hashing:Work.matches", "before", trigger)
     fs.start().cli("prefetch", "acme/tiny")
     trigger.touch()
     with ThreadPoolExecutor() as pool:
@@ -115,16 +114,8 @@ def test_it_goes_on_with_the_next_daemon(mount):
         assert verifying.result()["files"] and not verifying.result()["bad"]
 
 
-SLOW_CLOSES = """
-import runpy, sys
-from modelfs.kernel import shortcut
-shortcut._RELEASE_DELAY, sys.argv = 3600, sys.argv[3:]
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
-
 def test_a_node_that_the_kernel_forgets_is_closed_before_its_id_is_used_again(mount):
-    fs = mount(command_prefix=[sys.executable, "-c", SLOW_CLOSES])
+    fs = mount(command_prefix=tampering.replaced("kernel.shortcut._RELEASE_DELAY", 3600))
     path = fs.model("acme/tiny") / "model.safetensors"
     fs.cli("prefetch", path)
     [copy] = fs.cache.glob("blobs/sha256-*")

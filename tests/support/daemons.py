@@ -23,23 +23,6 @@ mount --bind "$1" "$0/source"; mount --bind "$2" "$0/libraries"; shift 2
 PYTHONPATH="$0/source:$0/libraries" exec "$@"
 """
 
-# Runs the command that follows, which dies before or after a method once a file exists.
-ASSASSIN = """
-import os, pkgutil, runpy, sys
-target, when, trigger, _, _, *sys.argv = sys.argv[1:]
-owner, _, name = target.rpartition(".")
-owner = pkgutil.resolve_name(f"modelfs.{owner}")
-method = getattr(owner, name)
-def fatal(*arguments, **options):
-    result = method(*arguments, **options) if when == "after" else None
-    if os.path.exists(trigger):
-        os.unlink(trigger)
-        os.kill(os.getpid(), 9)
-    return result if when == "after" else method(*arguments, **options)
-setattr(owner, name, fatal)
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
 
 def python_as(kind: str, folder: Path) -> list[str]:
     """`folder` must be open to every user."""

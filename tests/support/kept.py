@@ -9,21 +9,6 @@ from modelfs.kernel.wire import IN_HEADER
 from tests.support.mount import Mount
 from tests.support.readers import MIB, run
 
-# Runs the command that follows, in which a function waits for as long as a file exists.
-DAWDLER = """
-import os, pkgutil, runpy, sys, time
-target, trigger, _, _, *sys.argv = sys.argv[1:]
-owner, _, name = target.rpartition(".")
-owner = pkgutil.resolve_name(f"modelfs.{owner}")
-function = getattr(owner, name)
-def slow(*arguments):
-    while os.path.exists(trigger):
-        time.sleep(0.02)
-    return function(*arguments)
-setattr(owner, name, slow)
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
 
 def journal_of(fs: Mount) -> int:
     return dict(fs.supervisor.stored)["journal"]
