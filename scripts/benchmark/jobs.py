@@ -10,6 +10,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from . import named_jobs, patterns
@@ -34,26 +35,16 @@ def header(path: str, method: str) -> Timing:
     return Timing(start, time.monotonic(), len(names))
 
 
-def reopen(path: str, count: int) -> Timing:
+def repeat(call: Callable[[str], object], path: str, count: int) -> Timing:
+    start = time.monotonic()
+    for _ in range(count):
+        call(path)
+    return Timing(start, time.monotonic())
+
+
+def open_and_close(path: str) -> None:
     """Unlike a read of a cached file, each open is the daemon's work."""
-    start = time.monotonic()
-    for _ in range(count):
-        os.close(os.open(path, os.O_RDONLY))
-    return Timing(start, time.monotonic())
-
-
-def restat(path: str, count: int) -> Timing:
-    start = time.monotonic()
-    for _ in range(count):
-        os.stat(path)
-    return Timing(start, time.monotonic())
-
-
-def relist(folder: str, count: int) -> Timing:
-    start = time.monotonic()
-    for _ in range(count):
-        os.listdir(folder)
-    return Timing(start, time.monotonic())
+    os.close(os.open(path, os.O_RDONLY))
 
 
 def read_each(folder: str) -> Timing:
@@ -108,9 +99,9 @@ def hf_transfer(repo: str, folder: str) -> Timing:
 JOBS: dict[str, Callable[..., Timing]] = {
     "load": load,
     "header": header,
-    "reopen": reopen,
-    "restat": restat,
-    "relist": relist,
+    "reopen": partial(repeat, open_and_close),
+    "restat": partial(repeat, os.stat),
+    "relist": partial(repeat, os.listdir),
     "read_each": read_each,
     "read_through": read_through,
     "first_byte": first_byte,
