@@ -6,6 +6,8 @@ import struct
 import subprocess
 from pathlib import Path
 
+from tests.support.readers import eventually, run
+
 _SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2
 
 
@@ -20,4 +22,7 @@ def cut(disk: Path | str) -> None:
 def restore(disk: Path) -> None:
     """Mount again what `disks.disk` made. Nothing may be using it."""
     subprocess.run(["umount", disk], check=True)
-    subprocess.run(["mount", "-o", "loop", disk.with_suffix(".img"), disk], check=True)
+    # While another mount namespace has a copy of the mount, a new one would get the dead disk.
+    image = disk.with_suffix(".img")
+    eventually(lambda: not run("losetup", "--associated", image).stdout, 30)
+    subprocess.run(["mount", "-o", "loop", image, disk], check=True)
