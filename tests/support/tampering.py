@@ -16,8 +16,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tests.support import power
-
 _START = f"""
 import sys
 sys.path.append({str(Path(__file__).parents[2])!r})
@@ -75,6 +73,8 @@ def _kill(trigger: str) -> None:
 
 
 def _cut(trigger: str, count: int, disk: str) -> None:
+    from tests.support import power  # only here, since it loads pytest into the daemon
+
     if os.path.exists(trigger) and next(_calls) == count:
         power.cut(disk)
         os.kill(os.getpid(), signal.SIGKILL)
