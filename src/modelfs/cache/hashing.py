@@ -56,8 +56,3 @@ class Work:
             for chunk in self.chunks(file.fileno()):
                 hasher.update(chunk)
         return self.done == digest.size and digest.matches(hasher)
-
-
-def close(descriptor: int) -> None:
-    """In a thread, since closing a file of somebody else's filesystem may wait for it."""
-    trio.lowlevel.start_thread_soon(lambda: os.close(descriptor), lambda _: None)

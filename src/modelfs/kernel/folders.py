@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from modelfs.kernel.nodes import Nodes
+from modelfs.kernel.wire import PAST_THE_END
 from modelfs.recent import Recent
 from modelfs.tree.place import Child, Page
 from modelfs.tree.root import Tree
 
 _DOTS = [Child(".", True), Child("..", True)]
 _PASS_SHIFT = 32
+_FIT_ONE_REPLY = 9  # names of any length; such a pass keeps nothing, and the relay ends it
 _KEEP_PASS = 600  # seconds; after that, as after a restart, it is paged again from the start
 
 
@@ -55,6 +57,9 @@ class Folders:
             first, page = 0, Page([*_DOTS, *page.children], page.cursor)
         while start >= (end := first + len(page.children)) and page.cursor is not None:
             first, page = end, await self._page(node, trusted, page.cursor)
+        if number and not offset and page.cursor is None and end <= _FIT_ONE_REPLY:
+            offsets = [*(number << _PASS_SHIFT | at for at in range(1, end)), PAST_THE_END]
+            return zip(offsets, page.children, strict=True)
         if start < end:
             self._passes.put(key, (first, page), _KEEP_PASS)
         else:

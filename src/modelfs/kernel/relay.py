@@ -162,6 +162,8 @@ class Relay:
                 self.reply(unique, error=_REFUSED[opcode])
             elif opcode == wire.GETXATTR and not wire.asks_our_xattr(request[:length]):
                 self.reply(unique, error=errno.ENODATA)
+            elif opcode == wire.READDIRPLUS and offset == wire.PAST_THE_END:
+                self.reply(unique, wire.END_OF_UNCACHED_FOLDER)
             else:
                 self._keep(unique, opcode, request[:length])
                 if opcode == wire.READ:

@@ -25,6 +25,7 @@ NO_INODE = 0xFFFFFFFF  # in a folder's entry that has no node; with 0, libc woul
 # An empty reply ends a listing, and lets the kernel use its copy from then on. One that is too
 # short to hold an entry only ends it.
 END_OF_UNCACHED_FOLDER = bytes(8)
+PAST_THE_END = 1 << 62  # an offset in a folder, which the relay answers with the above
 OUR_INIT = 1  # the kernel numbers its requests evenly
 MAX_PAGES = MIB // mmap.PAGESIZE  # of one read
 MAX_BACKGROUND = 16384  # so that reads stalled on one origin leave slots for all others

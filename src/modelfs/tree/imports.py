@@ -14,6 +14,7 @@ import trio
 
 from modelfs.cache import Cache, hashing
 from modelfs.cache.catalog import Ref, Revision
+from modelfs.cache.drafts import Offer
 from modelfs.cache.intake import Intake, Tally
 from modelfs.config import Config
 from modelfs.errors import Corrupt, ModelfsError, Offline, Unavailable
@@ -174,10 +175,9 @@ class Imports:
         if not (theirs and theirs.digest and blob and theirs.size == ours.size):
             raise _differs()
         with blob.open() as file:
-            try:
-                await intake.take(file.fileno(), ours.size, [theirs.digest], hashing.Work())
-            except Corrupt:
-                raise _differs() from None
+            offer = Offer(file.fileno(), ours.size, [theirs.digest])
+            if await intake.take([offer], hashing.Work()) != [theirs.digest]:
+                raise _differs()
 
     async def _add(
         self, key: str, listing: Listing, modified: float, public: bool, imported: str
