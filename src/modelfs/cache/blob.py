@@ -1,6 +1,7 @@
 """One copy of a file's content on disk, whole or in part."""
 
 import os
+from functools import cached_property
 from io import FileIO
 
 from modelfs.digest import Digest
@@ -53,6 +54,10 @@ class Blob:
         blob.verified = blob.published = False
         return blob
 
+    @cached_property
+    def size(self) -> int:
+        return self.digest.size
+
     @property
     def arrived(self) -> bytearray:
         """A copy of `have` in which a hidden last block shows."""
@@ -61,15 +66,15 @@ class Blob:
     @property
     def present(self) -> int:
         """Bytes on disk, to within a block."""
-        return max(0, self.digest.size - self.missing * BLOCK)
+        return max(0, self.size - self.missing * BLOCK)
 
     @property
     def prefix(self) -> int:
         """Bytes on disk before the first hole."""
-        return self.have.find(0) * BLOCK if self.missing else self.digest.size
+        return self.have.find(0) * BLOCK if self.missing else self.size
 
     def length(self, block: int) -> int:
-        return min(BLOCK, self.digest.size - block * BLOCK)
+        return min(BLOCK, self.size - block * BLOCK)
 
     def has(self, blocks: range) -> bool:
         if self.verified:
@@ -85,9 +90,8 @@ class Blob:
 
     def require_intact(self, file: FileIO) -> None:
         """Call before each write, which would fill a cut file up with zeros."""
-        status = os.fstat(file.fileno())
-        if status.st_size != self.digest.size or not status.st_nlink:
-            raise Unavailable("somebody cut or removed a file in the cache", "try again")
+        if file.seek(0, os.SEEK_END) != self.size:
+            raise Unavailable("somebody cut a file in the cache short", "try again")
 
     def open(self, mode: str = "r") -> FileIO:
         """Share the object, never its number: it closes when its last user lets go."""

@@ -21,6 +21,7 @@ from modelfs.units import format_size
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 20
+_FAULTS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
 _SLOWEST = 100_000  # bytes a second
 CHECK_NETWORK = "check the network, the proxy settings and HF_ENDPOINT"
 
@@ -67,7 +68,7 @@ def unreachable(url: str, error: BaseException, remedy: str = CHECK_NETWORK) -> 
 def _talking_to(url: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError) as error:
+    except _FAULTS as error:
         raise unreachable(url, error, remedy) from None
 
 
@@ -93,9 +94,11 @@ class Body:
         ).readinto
 
     def readinto(self, buffer: memoryview) -> int:
-        with _talking_to(self._url, self._remedy):
+        try:  # a context manager would cost as much as the rest of a block's Python
             if not (size := self._readinto(buffer)):
                 raise ConnectionError(0, "the answer ended early")
+        except _FAULTS as error:
+            raise unreachable(self._url, error, self._remedy) from None
         self.position += size
         return size
 

@@ -36,6 +36,12 @@ class Attempt:
         self.free += len(blocks)
         self.requested -= len(blocks)
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the hash is worth a turn. Turns shorten towards the end, which is waited for."""
+        waiting = self.blob.prefix - self.hashed
+        return waiting > 0 and waiting >= min(_STEP, self.blob.missing * BLOCK)
+
     async def hash_more(self) -> None:
         """Hash the next stretch of what is on disk before the first hole."""
         end = min(self.blob.prefix, self.hashed + _STEP)

@@ -59,7 +59,7 @@ class Filler:
         if not attempt or attempt.blob.discarded or attempt.blob.published:
             return
         blob = attempt.blob
-        to_hash = not blob.missing or (download.filling and blob.prefix > attempt.hashed)
+        to_hash = not blob.missing or (download.filling and attempt.is_behind)
         if to_hash and not blob.verified and not attempt.hashing:
             attempt.hashing = True
             self._nursery.start_soon(self._hash, download, attempt)
@@ -71,7 +71,7 @@ class Filler:
     async def _hash(self, download: Download, attempt: Attempt) -> None:
         blob = attempt.blob
         try:
-            while attempt.hashed < blob.prefix and not blob.discarded:
+            while attempt.is_behind and not blob.discarded:
                 await attempt.hash_more()
             if not blob.missing and not blob.discarded:
                 self._judge(download, attempt)
