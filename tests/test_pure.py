@@ -60,6 +60,10 @@ def test_ranges_grow_with_the_link():
     assert sizes == [8, 8, 16, 32]
 
 
+def test_a_fast_link_fills_several_files_at_once():
+    assert [plan.requests_a_file(24, rate) for rate in (4e8, 1.5e9, 5e9, 5e10)] == [24, 8, 3, 1]
+
+
 @given(block_maps, st.integers(-2, 12), st.data())
 def test_a_run_onward_is_free_and_as_long_as_allowed(taken, most, data):
     block = data.draw(st.integers(0, len(taken) - 1))

@@ -4,6 +4,7 @@ from modelfs.cache.blob import BLOCK
 
 MIN_RANGE, USUAL_RANGE, MAX_RANGE = 2, 8, 32  # blocks
 _RANGE_SECONDS = 0.5  # a reader may have to wait for the end of a range
+_RATE_A_FILE = 700e6  # bytes a second
 
 
 def range_size(remaining: int, connections: int, link_rate: float) -> int:
@@ -18,6 +19,12 @@ def range_size(remaining: int, connections: int, link_rate: float) -> int:
     while size > MIN_RANGE and 2 * size * connections > remaining:
         size //= 2
     return size
+
+
+def requests_a_file(connections: int, link_rate: float) -> int:
+    """How many a file gets before the next has its turn. One core hashes a file, and the kernel
+    lets one write to it at a time, so a fast link must fill several."""
+    return max(1, connections // (1 + int(link_rate / _RATE_A_FILE)))
 
 
 def onward(taken: bytearray, block: int, most: int) -> range:

@@ -150,11 +150,13 @@ class Scheduler:
 
     def _start_jobs(self) -> None:
         queue: list[tuple[Rank, int, int, Download]] = []
+        link_rate = self.cache.budget.link_rate
+        turn = plan.requests_a_file(self._connections, link_rate)
 
         def enqueue(order: int, download: Download) -> bool:
             # Readers share the link evenly; the rest go in turn, so that whole files come early.
             if self._has_slot(download) and (rank := download.rank()) is not None:
-                share = len(download.jobs) if rank <= Rank.OPEN else 0
+                share = len(download.jobs) // (1 if rank <= Rank.OPEN else turn)
                 heapq.heappush(queue, (rank, share, order, download))
                 return True
             return False
@@ -173,7 +175,7 @@ class Scheduler:
                 return
             if self._has_slot(download) and download.rank() is not None:
                 free = download.free
-                size = plan.range_size(remaining, self._connections, self.cache.budget.link_rate)
+                size = plan.range_size(remaining, self._connections, link_rate)
                 self._guard(download, self._start, download, size)
                 remaining -= free - download.free if download.filling else 0
                 enqueue(order, download)
