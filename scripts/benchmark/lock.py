@@ -4,6 +4,9 @@ Only one thread has the lock at a time, so no number of cores gets past one GB i
 py-spy samples the daemon from outside. A thread that lost its core while it had the lock would
 count too, so the daemon runs on one core under first-in, first-out scheduling, where none does.
 Handing the lock between cores then costs nothing, so a real host stays below this ceiling.
+
+A request and a wake-up cost the same on a slow connection as on a fast one, which carries more for
+each. So two connections here are the nearest to many on a fast link; the verdict is on both.
 """
 
 import os
@@ -13,6 +16,7 @@ import subprocess
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +29,12 @@ from .workers import BenchmarkError
 MIN_CEILING = 5  # GB/s
 RATE = 500  # samples a second
 WAYS = ("prefetch", "mmap")
+SETUPS = {  # and whether each is like a host with many cores
+    "no TLS worker": ("tls_workers = 0", False),
+    "no TLS worker, 2 connections": ("tls_workers = 0\nconnections = 2", False),
+    "a TLS worker": ("tls_workers = 1", True),
+    "a TLS worker, 2 connections": ("tls_workers = 1\nconnections = 2", True),
+}
 
 
 def measure_lock(plain: Arena, model: Model, repeats: int) -> list[Target]:
@@ -34,27 +44,27 @@ def measure_lock(plain: Arena, model: Model, repeats: int) -> list[Target]:
         return []
     rows, ceilings = [], {}
     with over_tls(plain, model) as arena:
-        for way in WAYS:
-            progress(f"lock, {model.title}, {way}")
-            runs = [_run(arena, model, spy, way) for _ in range(repeats)]
+        for (setup, (config, counts)), way in product(SETUPS.items(), WAYS):
+            progress(f"lock, {model.title}, {setup}, {way}")
+            runs = [_run(arena, model, spy, way, config) for _ in range(repeats)]
             held, cpu = (median(column) / (model.size / 1e9) for column in zip(*runs, strict=True))
-            ceilings[way] = 1 / held
-            rows.append((way, f"{cpu:.2f}", f"{held:.3f}", f"{1 / held:.1f}"))
+            ceilings |= {f"{setup}, {way}": 1 / held} if counts else {}
+            rows.append((setup, way, f"{cpu:.2f}", f"{held:.3f}", f"{1 / held:.1f}"))
     note = f"Over TLS with no cap, by `py-spy record --gil`; median of {repeats}."
-    head = ("", "CPU, s/GB", "lock held, s/GB", "ceiling, GB/s")
+    head = ("", "", "the daemon's CPU, s/GB", "lock held, s/GB", "ceiling, GB/s")
     print_table(f"The interpreter lock, {model.title}", note, head, rows)
-    measured = ", ".join(f"{way} {ceiling:.1f} GB/s" for way, ceiling in ceilings.items())
+    measured = "; ".join(f"{case} {ceiling:.1f} GB/s" for case, ceiling in ceilings.items())
     met = min(ceilings.values()) >= MIN_CEILING
     return [Target(f"the lock's ceiling, {model.title}", f"{MIN_CEILING} GB/s", measured, met)]
 
 
-def _run(arena: Arena, model: Model, spy: str, way: str) -> tuple[float, float]:
+def _run(arena: Arena, model: Model, spy: str, way: str, config: str) -> tuple[float, float]:
     """Seconds with the lock, and seconds of CPU."""
     stacks = arena.scratch / "stacks"
-    with arena.start(MODELFS, model) as running:
+    with arena.start(MODELFS, model, config) as running:
         assert running.daemon
         arena.origin.begin("uncapped")
-        running.folder.stat()
+        (running.folder / "config.json").read_bytes()  # starts the worker, which stays free
         with _sampling(spy, running.pid, stacks):
             before = cpu_seconds(running.pid)
             if way == "prefetch":

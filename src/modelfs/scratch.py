@@ -5,14 +5,16 @@ import threading
 
 from modelfs.units import MIB
 
+LARGEST = 4 * MIB
+
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.view = memoryview(mmap.mmap(-1, MIB, mmap.MAP_PRIVATE))
+        self.view = memoryview(mmap.mmap(-1, LARGEST, mmap.MAP_PRIVATE))
 
 
 _scratch = _Scratch()
 
 
-def scratch() -> memoryview:
-    return _scratch.view
+def scratch(size: int = MIB) -> memoryview:
+    return _scratch.view[:size]

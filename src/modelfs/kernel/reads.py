@@ -74,7 +74,7 @@ class Reads:
 
     def _send(self, unique: int, handle: Handle, file: FileIO, offset: int, size: int) -> None:
         try:
-            data = scratch()[:size]
+            data = scratch(size)
             if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
                 raise ModelfsError("somebody cut the file in the cache short", "open it again")
         except Exception as error:

@@ -1,7 +1,7 @@
 """A process that decrypts for the daemon, so that TLS takes none of its interpreter lock.
 
 Python's ssl takes the lock back after each 16 KiB record. A worker gathers records in memory that
-it shares with the daemon, which then handles a MiB at a time. It sees no file of the cache.
+it shares with the daemon, which then handles MiBs at a time. It sees no file of the cache.
 
 This runs as a script, on the standard library alone, to start quickly and stay small.
 """
@@ -19,7 +19,7 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-SHARED = 1 << 20  # bytes for each connection
+SHARED = 4 << 20  # bytes for each connection
 ORDER = struct.Struct("<ci")  # READ or WRITE, and the most bytes
 READ, WRITE = b"r", b"w"
 ANSWER = struct.Struct("<i")  # bytes, or one of these and then the cause

@@ -66,8 +66,14 @@ class _Checked:
         self._spent = 0.0
 
     def readinto(self, buffer: memoryview) -> int:
+        done = self._read_within_block(buffer)
+        while done < len(buffer) and self.position % SUMMED == 0:
+            done += self._read_within_block(buffer[done:])
+        return done
+
+    def _read_within_block(self, buffer: memoryview) -> int:
         copy, began, at = self._copy, time.monotonic(), self.position // SUMMED * SUM
-        size = self.inner.readinto(buffer)
+        size = self.inner.readinto(buffer[: SUMMED - self.position % SUMMED])
         self._hasher.update(buffer[:size])
         self._spent += time.monotonic() - began
         if self.inner.position % SUMMED == 0 or self.inner.position == copy.size:

@@ -7,17 +7,18 @@ from io import FileIO
 
 import trio
 
-from modelfs.cache.blob import BLOCK, Blob
+from modelfs.cache.blob import BLOCK, Blob, block_count
 from modelfs.errors import Unavailable
 from modelfs.origins.protocol import Source, Stream
-from modelfs.scratch import scratch
+from modelfs.scratch import LARGEST, scratch
 from modelfs.transfer.throttle import Throttle
 from modelfs.units import KIB
 
 # A read returns only when it is full, so it is sized to the link: long enough to be cheap,
 # short enough that a slow link shows progress and a trickle does not.
-_SHORTEST_READ, _LONGEST_READ = 4 * KIB, BLOCK
+_SHORTEST_READ = 4 * KIB
 _READ_SECONDS = 0.1
+_READS_A_RANGE = 8  # so a read exceeds a block only in the long ranges of a fast link
 
 
 def stalled() -> Unavailable:
@@ -98,9 +99,12 @@ class Job:
         throttle: Throttle,
         on_block: Callable[[int], None],
     ) -> None:
-        buffer = scratch()
+        longest = min(LARGEST, max(1, len(self.blocks) // _READS_A_RANGE) * BLOCK)
+        buffer = scratch(longest)
         while (offset := stream.position) < end:
-            size = min(self.pace, end - offset, BLOCK - offset % BLOCK)
+            size = min(self.pace, (start if offset < start else end) - offset, longest)
+            if (past := (offset + size) % BLOCK) < size and offset + size < end:
+                size -= past  # to end with a block
             began, delay = time.monotonic(), throttle.delay(size)
             self.moved = began + delay
             if delay:
@@ -110,13 +114,14 @@ class Job:
                 raise stalled()
             rate = len(data) / max(time.monotonic() - began, 1e-6)
             fitting = int(rate * _READ_SECONDS) & -4096
-            self.pace = max(_SHORTEST_READ, min(16 * self.pace, _LONGEST_READ, fitting))
+            self.pace = max(_SHORTEST_READ, min(16 * self.pace, LARGEST, fitting))
             if offset < start:  # a source that cannot seek is catching up
                 continue
             self.blob.require_intact(self._file)
             written = 0
             while written < len(data):
                 written += os.pwrite(self._file.fileno(), data[written:], offset + written)
-            if stream.position == end or stream.position % BLOCK == 0:
+            whole = block_count(end) if stream.position == end else stream.position // BLOCK
+            for block in range(self.blocks.start + self.written, whole):
                 self.written += 1
-                on_block(offset // BLOCK)
+                on_block(block)
