@@ -182,18 +182,9 @@ def test_the_daemon_answers_during_a_long_removal(mount, hub):
     assert seen - {0, sum(map(len, files.values()))} and fs.json("ls") == []
 
 
-SLOW_HOLDS = """
-import runpy, sys, time
-from modelfs.cache.entries import Entries
-hold, sys.argv = Entries.hold, sys.argv[3:]
-Entries.hold = lambda *arguments: (time.sleep(0.01), hold(*arguments))[1]
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
-
 def test_the_daemon_answers_while_a_prefetch_takes_its_holds(mount, hub):
     hub.commit("acme/many", crowd.small_files(300, flat=True))
-    fs = mount(command_prefix=[sys.executable, "-c", SLOW_HOLDS])
+    fs = mount(command_prefix=tampering.slowed("cache.entries:Entries.hold", 0.01))
     daemon, seen = client.Client(mounts.mount_holding(fs.path)), set()
     with ThreadPoolExecutor(1) as pool:
         prefetch = pool.submit(fs.cli, "pin", "acme/many")

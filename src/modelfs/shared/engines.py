@@ -15,7 +15,7 @@ from modelfs.listing import Item, Listing
 from modelfs.shared import copies, layout
 from modelfs.shared.shelf import Area
 from modelfs.transfer.job import Job
-from modelfs.transfer.plan import MAX_RANGE
+from modelfs.transfer.plan import USUAL_RANGE
 from modelfs.transfer.throttle import Throttle
 
 _CONNECTIONS = 8
@@ -104,5 +104,5 @@ def _ranges(paths: Mapping[Digest, Path]) -> Iterator[tuple[Blob, range]]:
         with path.open("xb") as file:
             file.truncate(digest.size)
         blob, blocks = Blob(digest, str(path)), range(block_count(digest.size))
-        for first in blocks[::MAX_RANGE]:
-            yield blob, blocks[first : first + MAX_RANGE]
+        for first in blocks[::USUAL_RANGE]:
+            yield blob, blocks[first : first + USUAL_RANGE]
