@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import sys
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -64,6 +66,26 @@ def weights(fs):
 
 def get(client, url):
     return client.content(*client.request("GET", url, lambda _: {}), 100 * MIB)
+
+
+@contextmanager
+def serving(answer, certificate):
+    server = Listener(answer, certificate)
+    server.start()
+    try:
+        yield server.url
+    finally:
+        server.close()
+
+
+def shared_bytes():
+    """Of the memory that this process shares with workers."""
+    total = 0
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if "modelfs-tls" in str(descriptor.readlink()):
+                total += descriptor.stat().st_blocks * 512
+    return total
 
 
 def test_a_load_goes_through_the_workers_and_they_end_with_the_daemon(start, secure):
@@ -140,6 +162,30 @@ def test_the_daemon_decrypts_if_no_worker_starts(
     assert get(client, f"{secure.url}/acme/tiny/resolve/main/model.safetensors") == WEIGHTS
 
 
+def test_a_pooled_connection_gives_its_memory_back_when_idle(pool, secure, certificate):
+    client = http.Http(5, 1, Trust(str(certificate[0])))
+    assert get(client, f"{secure.url}/acme/tiny/resolve/main/model.safetensors") == WEIGHTS
+    assert shared_bytes()
+    eventually(lambda: not workers_of(os.getpid()))
+    assert not shared_bytes()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_damaged_answer_of_no_stated_length_is_not_taken_for_whole(pool, certificate, workers):
+    def answer(exchange):
+        exchange.send_response(200)
+        exchange.send_header("Connection", "close")
+        exchange.end_headers()
+        time.sleep(0.2)
+        exchange.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        exchange.wfile.write(b"the first half")
+        os.write(exchange.connection.fileno(), b"\x17\3\3\0\x20" + bytes(32))  # a bad record
+
+    pool.size = workers
+    with serving(answer, certificate) as url, pytest.raises(Unavailable, match="(?i)record"):
+        get(http.Http(5, 1, Trust(str(certificate[0]))), url)
+
+
 def test_a_large_upload_arrives_whole(pool, certificate):
     def answer_with_hash(exchange):
         body = sha(exchange.rfile.read(int(exchange.headers["Content-Length"]))).encode()
@@ -149,13 +195,7 @@ def test_a_large_upload_arrives_whole(pool, certificate):
         exchange.end_headers()
         exchange.wfile.write(body)
 
-    client, server = (
-        http.Http(5, 1, Trust(str(certificate[0]))),
-        Listener(answer_with_hash, certificate),
-    )
-    server.start()
-    try:
-        sent = client.request("PUT", server.url, lambda _: {}, body=WEIGHTS)
+    client = http.Http(5, 1, Trust(str(certificate[0])))
+    with serving(answer_with_hash, certificate) as url:
+        sent = client.request("PUT", url, lambda _: {}, body=WEIGHTS)
         assert client.content(*sent, 100).decode() == sha(WEIGHTS)
-    finally:
-        server.close()

@@ -64,6 +64,7 @@ class _Connection:
         self._channel = channel
         self._tls = tls
         self._memory = memory
+        self._fault: OSError | None = None
 
     def serve(self) -> None:
         self._tls.setblocking(False)
@@ -79,6 +80,8 @@ class _Connection:
             self._channel.send(ANSWER.pack(self._read(most) if kind == READ else self._write(most)))
 
     def _read(self, most: int) -> int:
+        if self._fault:
+            raise self._fault
         done, read, memory = 0, self._tls.read, self._memory
         while True:
             try:
@@ -89,10 +92,11 @@ class _Connection:
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as want:
                 if not self._wait(want, _LINGER if done else None):
                     return done
-            except OSError:
+            except OSError as fault:
                 if not done:
                     raise
-                return done  # the next read meets the fault again
+                self._fault = fault  # ssl tells of it once, and then of an ordinary end
+                return done
 
     def _write(self, size: int) -> int:
         done = 0
@@ -132,6 +136,7 @@ def _take(message: bytes, descriptors: list[int], idle: float) -> None:
                 kind = UNTRUSTED if isinstance(error, ssl.SSLCertVerificationError) else FAILED
                 channel.send(ANSWER.pack(kind) + cause.encode())
             finally:
+                os.ftruncate(shared.fileno(), 0)  # a pool keeps an idle connection for good
                 tls.shutdown(socket.SHUT_RDWR)  # which tells the daemon's pool that it is gone
 
 
