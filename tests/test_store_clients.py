@@ -13,14 +13,15 @@ import xxhash
 
 from modelfs.config import Config
 from modelfs.errors import Corrupt, Denied, NotFound, Unavailable
+from modelfs.origins import tls_pool
 from modelfs.origins.protocol import Changed
 from modelfs.origins.stores import client
 from modelfs.store_settings import AisSettings, S3Settings
 from modelfs.units import MIB
 from tests.support.ais import Ais
 from tests.support.listener import Listener, make_certificate
-from tests.support.minio import ACCESS_KEY, SECRET_KEY
-from tests.support.stores import AIS_TOKEN, AisBucket
+from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
+from tests.support.stores import AIS_TOKEN, AisBucket, S3Bucket
 
 DATA = random.Random(0).randbytes(3 * MIB)
 ODD = ["a b", "a+b", "100%", "%2F", "é模型", "a?b#c&d=e", "quote'\"<", "tab\tbell\a", " pad ", "~*"]
@@ -310,6 +311,20 @@ def test_ais_keeps_the_token_from_nodes_and_gives_checksums(ais_bucket, ais):
         ("gateway", f"Bearer {AIS_TOKEN}"),
         ("node", None),
     }
+
+
+@pytest.mark.usefixtures("minio")
+def test_s3_believes_the_environments_authorities_for_uploads_of_any_size(tmp_path, monkeypatch):
+    tls = make_certificate(tmp_path, "-addext", "basicConstraints=critical,CA:FALSE")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tls[0]))
+    monkeypatch.setattr(tls_pool.POOL, "size", 1)
+    monkeypatch.setattr(tls_pool, "IDLE", 1)
+    with Minio(tmp_path / "minio", tls) as server:
+        store = connect(bucket := S3Bucket(server))
+        for data in (DATA * 2, DATA * 3):
+            store.put(bucket.name, "a", io.BytesIO(data), len(data))
+            source = store.source(bucket.name, "a", store.stat(bucket.name, "a"))
+            assert read(source, 1, len(data)) == data[1:]
 
 
 @pytest.mark.filterwarnings("ignore:Unverified HTTPS")

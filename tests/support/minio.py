@@ -26,11 +26,12 @@ def program() -> str | None:
 class Minio:
     """Serves at `url` while it is entered. `api` is botocore's client for it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tls: tuple[Path, Path] | None = None) -> None:
         self._folder = folder
+        self._tls = tls
         with socket.create_server((HOST, 0)) as free:
             self._address = f"{HOST}:{free.getsockname()[1]}"
-        self.url = f"http://{self._address}"
+        self.url = f"{'https' if tls else 'http'}://{self._address}"
         self.api = self.client("s3")
 
     def client(self, service: str):
@@ -40,11 +41,16 @@ class Minio:
             endpoint_url=self.url,
             aws_access_key_id=ACCESS_KEY,
             aws_secret_access_key=SECRET_KEY,
+            verify=str(self._tls[0]) if self._tls else None,
             config=Config(proxies={}, retries={"max_attempts": 0}),
         )
 
     def __enter__(self) -> Self:
         self._folder.mkdir(exist_ok=True)
+        if self._tls:
+            (certificates := self._folder / ".minio/certs").mkdir(parents=True)
+            shutil.copy(self._tls[0], certificates / "public.crt")
+            shutil.copy(self._tls[1], certificates / "private.key")
         self.process = subprocess.Popen(
             [str(program()), "server", "data", "--address", self._address, "--quiet"],
             cwd=self._folder,

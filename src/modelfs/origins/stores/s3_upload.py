@@ -1,6 +1,7 @@
 """Large uploads to S3, in parallel parts, by obstore."""
 
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import obstore
@@ -8,6 +9,7 @@ from obstore import exceptions
 from obstore.store import S3Store
 
 from modelfs.errors import Unavailable
+from modelfs.origins.http import trust_in
 from modelfs.origins.stores.s3_login import Login
 from modelfs.origins.stores.web import CHECK_STORE, refusal
 from modelfs.store_settings import S3Settings
@@ -39,8 +41,8 @@ def open_bucket(
         "connect_timeout": timedelta(seconds=timeout),
         "timeout": timedelta(seconds=timeout + part / _SLOWEST),
     }
-    if settings.ca_file:
-        options["root_certificate"] = settings.ca_file.read_bytes()
+    if bundle := trust_in(settings.ca_file).bundle:
+        options["root_certificate"] = Path(bundle).read_bytes()
     # With a provider, obstore never looks for credentials, so it asks no metadata address.
     return S3Store(
         config=place | {"skip_signature": not settings.private},
