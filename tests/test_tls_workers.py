@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import ssl
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -73,7 +74,7 @@ def serving(answer, certificate):
     server = Listener(answer, certificate)
     server.start()
     try:
-        yield server.url
+        yield server
     finally:
         server.close()
 
@@ -182,8 +183,8 @@ def test_a_damaged_answer_of_no_stated_length_is_not_taken_for_whole(pool, certi
         os.write(exchange.connection.fileno(), b"\x17\3\3\0\x20" + bytes(32))  # a bad record
 
     pool.size = workers
-    with serving(answer, certificate) as url, pytest.raises(Unavailable, match="(?i)record"):
-        get(http.Http(5, 1, Trust(str(certificate[0]))), url)
+    with serving(answer, certificate) as server, pytest.raises(Unavailable, match="RECORD"):
+        get(http.Http(5, 1, Trust(str(certificate[0]))), server.url)
 
 
 def test_a_large_upload_arrives_whole(pool, certificate):
@@ -196,6 +197,31 @@ def test_a_large_upload_arrives_whole(pool, certificate):
         exchange.wfile.write(body)
 
     client = http.Http(5, 1, Trust(str(certificate[0])))
-    with serving(answer_with_hash, certificate) as url:
-        sent = client.request("PUT", url, lambda _: {}, body=WEIGHTS)
+    with serving(answer_with_hash, certificate) as server:
+        sent = client.request("PUT", server.url, lambda _: {}, body=WEIGHTS)
         assert client.content(*sent, 100).decode() == sha(WEIGHTS)
+
+
+def test_a_refusal_is_heard_though_it_cuts_an_upload(pool, certificate):
+    client = http.Http(5, 1, Trust(str(certificate[0])))
+    with serving(lambda exchange: exchange.send_error(403), certificate) as server:
+        _, response = client.request("PUT", server.url, lambda _: {}, body=WEIGHTS)
+        http.dispose(response)
+    assert response.status == 403
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_server_learns_the_name_the_protocol_and_who_we_are(pool, certificate, workers):
+    def answer(exchange):
+        heard.append(exchange.connection.selected_alpn_protocol())
+        exchange.send_error(404)
+
+    pool.size, heard = workers, []
+    client = http.Http(5, 1, Trust(str(certificate[0]), True, *map(str, certificate)))
+    with serving(answer, certificate) as server:
+        server.tls.verify_mode = ssl.CERT_REQUIRED
+        server.tls.load_verify_locations(certificate[0])
+        server.tls.set_alpn_protocols(["h2", "http/1.1"])
+        server.tls.sni_callback = lambda _, name, __: heard.append(name)
+        get(client, f"https://localhost:{server.port}")
+    assert heard == ["localhost", "http/1.1"]

@@ -36,10 +36,10 @@ class Listener:
 
     def __init__(self, serve: Callable[[Exchange], None], tls: tuple[Path, Path] | None = None):
         self.serve = serve
-        self._tls: ssl.SSLContext | None = None
+        self.tls: ssl.SSLContext | None = None
         if tls:
-            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            self._tls.load_cert_chain(*tls)
+            self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            self.tls.load_cert_chain(*tls)
         self._socket = _bind(0)
         self.port: int = self._socket.getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://{HOST}:{self.port}"
@@ -79,8 +79,8 @@ class Listener:
             with suppress(OSError):
                 connection, _ = self._socket.accept()
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if self._tls:
-                    connection = self._tls.wrap_socket(
+                if self.tls:
+                    connection = self.tls.wrap_socket(
                         connection, server_side=True, do_handshake_on_connect=False
                     )
                 with self._lock:

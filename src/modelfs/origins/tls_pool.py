@@ -48,7 +48,9 @@ class _Socket(socket.socket):
             self._channel.send(
                 ORDER.pack(WRITE, os.pwrite(self._shared.fileno(), view[:SHARED], 0))
             )
-            view = view[self.answer() :]
+            if not (size := self.answer()):
+                raise BrokenPipeError
+            view = view[size:]
 
     def shutdown(self, how: int) -> None:
         self._channel.shutdown(socket.SHUT_RDWR)

@@ -56,7 +56,9 @@ class Trust(NamedTuple):
 
 @functools.cache
 def _context(trust: Trust, _generation: int) -> ssl.SSLContext:
-    return trust.context()
+    context = trust.context()
+    context.set_alpn_protocols(["http/1.1"])  # as urllib3 does to the daemon's
+    return context
 
 
 class _Connection:
@@ -99,12 +101,15 @@ class _Connection:
                 return done
 
     def _write(self, size: int) -> int:
+        """0 if the server takes no more. It may have said why, which can still be read."""
         done = 0
         while done < size:
             try:
                 done += self._tls.write(self._memory[done:size])
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as want:
                 self._wait(want)
+            except (ConnectionError, ssl.SSLEOFError):
+                return 0
         return done
 
     def _wait(self, want: ssl.SSLError, milliseconds: int | None = None) -> bool:
