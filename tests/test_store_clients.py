@@ -274,6 +274,39 @@ def test_s3_uploads_heed_no_variable_of_another_store(s3_bucket, monkeypatch):
     assert s3_bucket.get("a") == DATA * 3 and not other.seen
 
 
+def test_a_failed_s3_upload_leaves_no_object_and_no_parts(s3_bucket, minio):
+    class Rotten(io.BytesIO):
+        def read(self, size):
+            if self.tell() > 20 * MIB:
+                raise ZeroDivisionError
+            return super().read(size)
+
+    with pytest.raises(ZeroDivisionError):
+        connect(s3_bucket).put(s3_bucket.name, "a b+", Rotten(DATA * 12), 36 * MIB)
+    assert not minio.api.list_objects_v2(Bucket=s3_bucket.name).get("Contents")
+    assert not minio.api.list_multipart_uploads(Bucket=s3_bucket.name, Prefix="a b+").get("Uploads")
+    data = os.urandom(33 * MIB + 1)
+    connect(s3_bucket).put(s3_bucket.name, "a b+", io.BytesIO(data), len(data))
+    assert s3_bucket.get("a b+") == data
+
+
+def test_s3_repeats_a_part_and_hears_of_a_failure_that_comes_with_200():
+    methods, busy = [], [503]
+
+    def answer(exchange):
+        methods.append(exchange.command)
+        if exchange.command == "PUT":
+            return busy.pop() if "partNumber=1&" in exchange.path and busy else 200, {}, b""
+        if "uploads" in exchange.path:
+            return 200, {}, b"<R><UploadId>a/b</UploadId></R>"
+        return 200, {}, b"  <Error><Code>InternalError</Code></Error>"
+
+    with serving(answer) as server, pytest.raises(Unavailable, match="could not finish"):
+        store = client(S3Settings(endpoint=server.url, access_key="a", secret_key="b"), Config())
+        store.put("bucket", "a", io.BytesIO(DATA * 3), 9 * MIB)
+    assert methods == ["POST", "PUT", "PUT", "PUT", "POST", "DELETE"]
+
+
 def test_s3_finds_the_region_and_skips_keys_that_are_no_paths():
     """MinIO refuses such keys, and AWS takes them."""
     item = "<Size>1</Size><ETag>e</ETag><LastModified>2026-01-01T00:00:00.5Z</LastModified>"
@@ -315,7 +348,7 @@ def test_ais_keeps_the_token_from_nodes_and_gives_checksums(ais_bucket, ais):
 
 @pytest.mark.usefixtures("minio")
 def test_s3_believes_the_environments_authorities_for_uploads_of_any_size(tmp_path, monkeypatch):
-    tls = make_certificate(tmp_path, "-addext", "basicConstraints=critical,CA:FALSE")
+    tls = make_certificate(tmp_path)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tls[0]))
     monkeypatch.setattr(tls_pool.POOL, "size", 1)
     monkeypatch.setattr(tls_pool, "IDLE", 1)

@@ -202,6 +202,22 @@ def test_a_large_upload_arrives_whole(pool, certificate):
         assert client.content(*sent, 100).decode() == sha(WEIGHTS)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_slow_and_steady_upload_outlasts_the_timeout(pool, certificate, workers):
+    def read_slowly(exchange):
+        for _ in range(30):
+            exchange.rfile.read(MIB)
+            time.sleep(0.1)
+        exchange.send_error(409)
+
+    pool.size = workers
+    client = http.Http(2, 1, Trust(str(certificate[0])))
+    with serving(read_slowly, certificate) as server:
+        _, response = client.request("PUT", server.url, lambda _: {}, body=WEIGHTS[: 30 * MIB])
+        http.dispose(response)
+    assert response.status == 409
+
+
 def test_a_refusal_is_heard_though_it_cuts_an_upload(pool, certificate):
     client = http.Http(5, 1, Trust(str(certificate[0])))
     with serving(lambda exchange: exchange.send_error(403), certificate) as server:

@@ -106,14 +106,13 @@ def _bind(port: int) -> socket.socket:
     return bound
 
 
-def make_certificate(folder: Path, *options: str) -> tuple[Path, Path]:
+def make_certificate(folder: Path) -> tuple[Path, Path]:
     """Write a self-signed (certificate, key) for loopback. The certificate is its own CA file."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     command = [
         *("openssl", "req", "-x509", "-nodes", "-days", "2", "-subj", "/CN=loopback"),
         *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
         *("-addext", f"subjectAltName=IP:{HOST},DNS:localhost"),
-        *options,
         *("-keyout", str(key), "-out", str(certificate)),
     ]
     subprocess.run(command, check=True, capture_output=True)

@@ -23,6 +23,7 @@ REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 20
 _FAULTS = (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError)
 _SLOWEST = 100_000  # bytes a second
+_PIECE = 1 << 18
 CHECK_NETWORK = "check the network, the proxy settings and HF_ENDPOINT"
 
 
@@ -121,6 +122,11 @@ def dispose(response: urllib3.BaseHTTPResponse) -> None:
     response.release_conn()
 
 
+def _pieces(body: bytes) -> Iterator[bytes]:
+    """The timeout covers a whole write, and would cut a long one that is slow but steady."""
+    return (body[at : at + _PIECE] for at in range(0, len(body), _PIECE))
+
+
 def _raw(response: urllib3.BaseHTTPResponse) -> http.client.HTTPResponse:
     assert isinstance(response, urllib3.HTTPResponse) and response._original_response
     return response._original_response
@@ -158,13 +164,14 @@ class Http:
 
         `headers` is asked anew for each URL, so credentials stay with their own host.
         """
+        length = {"Content-Length": str(len(body))} if isinstance(body, bytes) else {}
         for _ in range(MAX_REDIRECTS):
             with _talking_to(url, self.remedy):
                 response = self._manager(url).urlopen(
                     method,
                     url,
-                    body=body,
-                    headers={"Accept-Encoding": "identity", **headers(url)},
+                    body=_pieces(body) if isinstance(body, bytes) and len(body) > _PIECE else body,
+                    headers={"Accept-Encoding": "identity", **length, **headers(url)},
                     redirect=False,
                     retries=False,
                     preload_content=False,
@@ -179,9 +186,11 @@ class Http:
                     return url, response
         raise Unavailable(f"{urlsplit(url).hostname} redirects in a loop", self.remedy)
 
-    def content(self, url: str, response: urllib3.BaseHTTPResponse, most: int) -> bytes:
-        """A whole answer of at most `most` bytes. One that trickles is cut."""
-        data, began = bytearray(), time.monotonic()
+    def content(
+        self, url: str, response: urllib3.BaseHTTPResponse, most: int, patience: float = 0
+    ) -> bytes:
+        """A whole answer of at most `most` bytes. One that trickles is cut, after `patience`."""
+        data, began = bytearray(), time.monotonic() + patience
         try:
             with _talking_to(url, self.remedy):
                 while piece := response.read1(1 << 18, decode_content=False):

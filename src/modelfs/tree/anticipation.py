@@ -1,7 +1,8 @@
 """Fetches what the reader of a revision is likely to open next."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -69,8 +70,9 @@ class Anticipation:
     def _gather(self, revision: Revision, reader: Reader, pid: int) -> None:
         """A scan of headers closes each shard, and a loader that maps them keeps them open."""
         if reader.file.digest.size <= _MODEST and self._load(revision).holds_many(reader, pid):
-            files = [reader.file, *self.siblings(revision, reader.file)]
-            self._scheduler.anticipate(file for file in files if file.digest.size <= _MODEST)
+            with _guessing(revision):
+                files = [reader.file, *self.siblings(revision, reader.file)]
+                self._scheduler.anticipate(file for file in files if file.digest.size <= _MODEST)
 
     def _ahead(self, revision: Revision, number: int, *, cold: bool) -> list[str]:
         listing = self._catalog.listing(revision)
@@ -103,7 +105,14 @@ class Anticipation:
         return load
 
     def _fetch(self, revision: Revision, paths: list[str]) -> None:
-        try:
+        with _guessing(revision):
             self._scheduler.anticipate(self._remotes(revision, paths), whole=False)
-        except Exception as error:  # no open fails for a guess
-            log.warning("%s: cannot fetch ahead: %s", revision.path(), as_error(error))
+
+
+@contextmanager
+def _guessing(revision: Revision) -> Iterator[None]:
+    """No open fails for a guess."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s: cannot fetch ahead: %s", revision.path(), as_error(error))

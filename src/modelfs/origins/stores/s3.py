@@ -1,7 +1,6 @@
 """S3 and what is compatible with it, with the bucket in the path.
 
-Reads and listings are signed requests of our own. obstore cannot page a listing of one folder,
-fails one that holds a key with `//`, and cannot cut a read that has stalled.
+botocore signs the requests, and they go through our own connections, which can cut a stalled read.
 """
 
 import re
@@ -49,7 +48,6 @@ _NO_SUCH_NAME = (b"InvalidBucketName", b"XMinioInvalidObjectName", b"XMinioInval
 class S3Store:
     def __init__(self, settings: S3Settings, timeout: float, connections: int) -> None:
         self._settings = settings
-        self._timeout = timeout
         self._login = Login(settings)
         self._web = Web(timeout, connections, trust_in(settings.ca_file))
         self._regions = Recent[str, str]()  # of the buckets that are elsewhere
@@ -123,17 +121,11 @@ class S3Store:
         path = _object(bucket, key)
         if size <= s3_upload.PART:
             return self._ask("PUT", bucket, path, body=file.read(size)).expect().drop()
-        if not self.has_bucket(bucket):  # which also finds its region
-            raise no_such_key()
-        region, part = self._region(bucket), s3_upload.part_size(size)
-        opened = s3_upload.open_bucket(
-            self._settings,
-            self._login,
-            {"bucket": bucket, "region": region, "aws_endpoint_url_s3": self._endpoint(region)},
-            self._timeout,
-            part,
+        s3_upload.upload(
+            lambda method, query, body: self._ask(method, bucket, f"{path}?{query}", body=body),
+            file,
+            size,
         )
-        s3_upload.upload(opened, key, file, part)
 
     def swap(self, bucket: str, key: str, data: bytes, version: str | None) -> str | None:
         condition = {"If-None-Match": "*"} if version is None else {"If-Match": f'"{version}"'}

@@ -20,7 +20,7 @@ class Login:
         self._found: Any = None  # botocore's, which renew themselves
         self._finding = threading.Lock()
 
-    def keys(self) -> ReadOnlyCredentials | None:
+    def _keys(self) -> ReadOnlyCredentials | None:
         """None for an anonymous store."""
         settings = self._settings
         if not settings.private:
@@ -37,7 +37,7 @@ class Login:
     def sign(
         self, method: str, url: str, headers: dict[str, str], body: bytes | None, region: str
     ) -> dict[str, str]:
-        if not (keys := self.keys()):
+        if not (keys := self._keys()):
             return headers
         request = AWSRequest(method, url, headers, body)
         S3SigV4Auth(keys, "s3", region).add_auth(request)

@@ -1,69 +1,80 @@
-"""Large uploads to S3, in parallel parts, by obstore."""
+"""Large uploads to S3, in parallel parts. The object appears whole or not at all."""
 
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import BinaryIO
+from urllib.parse import quote
+from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
 
-import obstore
-from obstore import exceptions
-from obstore.store import S3Store
+import trio
 
-from modelfs.errors import Unavailable
-from modelfs.origins.http import trust_in
-from modelfs.origins.stores.s3_login import Login
-from modelfs.origins.stores.web import CHECK_STORE, refusal
-from modelfs.store_settings import S3Settings
+from modelfs.errors import ModelfsError, Unavailable
+from modelfs.origins.retry import back_off
+from modelfs.origins.stores.web import CHECK_STORE, Answer, understanding
 from modelfs.units import MIB
-
-if TYPE_CHECKING:
-    from obstore.store import ClientConfig, S3Config, S3Credential
 
 PART = 8 * MIB
 _MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 3
-_SLOWEST = 100_000  # bytes a second, for each part
+_TRIES = 3
+_JOINING = 600  # seconds, during which a store that puts the parts together sends only spaces
+
+Ask = Callable[[str, str, bytes | None], Answer]  # a method, a query and a body, for the object
 
 
-def open_bucket(
-    settings: S3Settings, login: Login, place: "S3Config", timeout: float, part: int
-) -> S3Store:
-    def credentials() -> "S3Credential":
-        keys = login.keys()
-        return {
-            "access_key_id": keys.access_key if keys else "",
-            "secret_access_key": keys.secret_key if keys else "",
-            "token": keys.token if keys else None,
-            "expires_at": datetime.now(UTC) + timedelta(minutes=6),
-        }
-
-    options: ClientConfig = {
-        "allow_http": True,
-        "connect_timeout": timedelta(seconds=timeout),
-        "timeout": timedelta(seconds=timeout + part / _SLOWEST),
-    }
-    if bundle := trust_in(settings.ca_file).bundle:
-        options["root_certificate"] = Path(bundle).read_bytes()
-    # With a provider, obstore never looks for credentials, so it asks no metadata address.
-    return S3Store(
-        config=place | {"skip_signature": not settings.private},
-        credential_provider=credentials,
-        client_options=options,
-        retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=timeout)},
-    )
-
-
-def part_size(size: int) -> int:
-    return max(PART, size // _MAX_PARTS + 1)
-
-
-def upload(bucket: S3Store, key: str, file: BinaryIO, part: int) -> None:
-    """obstore's messages hold URLs and keys, so none is passed on."""
-    pieces = iter(lambda: file.read(part), b"")
+def upload(ask: Ask, file: BinaryIO, size: int) -> None:
+    with understanding("the start of an upload"):
+        name = fromstring(ask("POST", "uploads=", b"").expect().read()).findtext("{*}UploadId")
+        if not name:
+            raise ValueError
+    query = f"uploadId={quote(name, safe='')}"
     try:
-        obstore.put(bucket, key, pieces, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
-    except FileNotFoundError:
-        raise refusal(404) from None
-    except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
-        raise refusal(403) from None
-    except exceptions.BaseError:
-        raise Unavailable("the upload to the store failed", CHECK_STORE) from None
+        tags = trio.run(_send_parts, ask, query, file, max(PART, size // _MAX_PARTS + 1))
+        _join(ask, query, tags)
+    except Exception as error:
+        with suppress(ModelfsError):
+            ask("DELETE", query, None).drop()
+        raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
+
+
+async def _send_parts(ask: Ask, query: str, file: BinaryIO, length: int) -> dict[int, str]:
+    """In a loop of its own, whose threads, unlike an executor's, hold up no exit."""
+    tags: dict[int, str] = {}
+    parts = zip(count(1), iter(lambda: file.read(length), b""))
+
+    async def send() -> None:
+        for number, data in parts:
+            part = f"partNumber={number}&{query}"
+            tags[number] = await trio.to_thread.run_sync(_send_part, ask, part, data)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(_PARTS_AT_ONCE):
+            nursery.start_soon(send)
+    return tags
+
+
+def _send_part(ask: Ask, query: str, data: bytes, tries: int = 1) -> str:
+    try:
+        answer = ask("PUT", query, data).expect()
+    except Unavailable:
+        if tries == _TRIES:
+            raise
+        time.sleep(back_off(tries))
+        return _send_part(ask, query, data, tries + 1)
+    answer.drop()
+    return answer.headers.get("ETag", "")
+
+
+def _join(ask: Ask, query: str, tags: dict[int, str]) -> None:
+    parts = Element("CompleteMultipartUpload", xmlns="http://s3.amazonaws.com/doc/2006-03-01/")
+    for number, tag in sorted(tags.items()):
+        part = SubElement(parts, "Part")
+        SubElement(part, "PartNumber").text, SubElement(part, "ETag").text = str(number), tag
+    answer = ask("POST", query, tostring(parts)).expect()
+    with understanding("the end of an upload"):
+        # The status goes out before the work is done, so a failure too comes with 200.
+        result = fromstring(answer.read(patience=_JOINING).lstrip())
+    if not result.tag.endswith("CompleteMultipartUploadResult"):
+        raise Unavailable("the store could not finish an upload", CHECK_STORE)

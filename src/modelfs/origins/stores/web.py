@@ -39,8 +39,8 @@ class Answer:
     def headers(self) -> Mapping[str, str]:
         return self.response.headers
 
-    def read(self, most: int = _LONGEST_ANSWER) -> bytes:
-        return self.http.content(self.url, self.response, most)
+    def read(self, most: int = _LONGEST_ANSWER, patience: float = 0) -> bytes:
+        return self.http.content(self.url, self.response, most, patience)
 
     def drop(self) -> None:
         dispose(self.response)
