@@ -52,8 +52,11 @@ class Reads:
         size = min(size, handle.size - offset)
         if size <= 0:
             return self._relay.reply(unique)
-        if file := self._handles.ready(handle, offset, size):
-            return self._send(unique, handle, file, offset, size)
+        try:
+            if file := self._handles.ready(handle, offset, size):
+                return self._send(unique, file, offset, size)
+        except Exception as error:
+            return self._token.run_sync_soon(self._fail, unique, handle, error)
         self._token.run_sync_soon(self._start, unique, pid, handle, offset, size)
 
     def _start(self, unique: int, pid: int, handle: Handle, offset: int, size: int) -> None:
@@ -68,17 +71,20 @@ class Reads:
                 file = await self._handles.wait(handle, offset, size)
             if not file:
                 return self._relay.reply(unique, error=errno.EINTR)
-            self._senders.submit(self._send, unique, handle, file, offset, size)
+            self._senders.submit(self._send_late, unique, handle, file, offset, size)
         except Exception as error:
             self._fail(unique, handle, error)
 
-    def _send(self, unique: int, handle: Handle, file: FileIO, offset: int, size: int) -> None:
+    def _send_late(self, unique: int, handle: Handle, file: FileIO, offset: int, size: int) -> None:
         try:
-            data = scratch(size)
-            if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
-                raise ModelfsError("somebody cut the file in the cache short", "open it again")
+            self._send(unique, file, offset, size)
         except Exception as error:
-            return self._token.run_sync_soon(self._fail, unique, handle, error)
+            self._token.run_sync_soon(self._fail, unique, handle, error)
+
+    def _send(self, unique: int, file: FileIO, offset: int, size: int) -> None:
+        data = scratch(size)
+        if os.preadv(file.fileno(), [data], offset) != size:  # short would mean "end of file"
+            raise ModelfsError("somebody cut the file in the cache short", "open it again")
         self._relay.reply(unique, data)
 
     def _fail(self, unique: int, handle: Handle, exception: Exception) -> None:
