@@ -9,6 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hub import Hub, make_certificate
+from tests.support.recipes import add, recipe
+from tests.support.system import workers_of
+from tests.support.tools import tool
+
 CHECKOUT = Path(__file__).parent.parent
 
 
@@ -61,3 +66,25 @@ def test_an_installed_modelfs_mounts_and_has_its_unit(package, tmp_path, hub, mo
     fs = mount(command_prefix=["sh", "-c", 'shift 3; exec "$0" "$@"', str(prefix / "bin/modelfs")])
     assert str(prefix) in Path(f"/proc/{fs.pid}/cmdline").read_text()
     assert (fs.model("acme/tiny") / "config.json").read_bytes() == b"{}"
+
+
+def test_a_daemon_under_condas_python_fetches_builds_and_outlives_a_crash(tmp_path, mount):
+    """That Python is built for an old libc, and lacks memfd_create and pidfd_open."""
+    python, certificate = tool("python/bin/python"), make_certificate(tmp_path)
+    with Hub(tls=certificate) as hub:
+        hub.commit("acme/tiny", {"config.json": b"conda"})
+        fs = mount(
+            endpoint=hub.url,
+            config="tls_workers = 1\n" + recipe("upper"),
+            env={
+                "PYTHONPATH": f"{CHECKOUT / 'src'}:{sysconfig.get_path('purelib')}",
+                "REQUESTS_CA_BUNDLE": certificate[0],
+            },
+            command_prefix=["sh", "-c", 'shift; exec "$0" "$@"', str(python)],
+            kept=True,
+        )
+        assert Path(f"/proc/{fs.pid}/exe").samefile(python)
+        with (add(fs, "upper") / "engine").open("rb") as engine:
+            assert workers_of(fs.pid)
+            fs.replace()
+            assert engine.read() == b"CONDA"

@@ -18,19 +18,10 @@ from tests.support.hub import Hang, Hub, Reset, Stall, Trickle, make_certificate
 from tests.support.listener import Listener
 from tests.support.proxy import Proxy
 from tests.support.readers import MIB, content, eventually, hashes, mapper, sha
+from tests.support.system import workers_of
 
 WEIGHTS = content(60 * MIB + 1)
 WORKERS, IMPATIENT = "tls_workers = 2", 'stall_timeout = "1s"'
-
-
-def workers_of(pid):
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
-            if parent == str(pid) and b"tls_worker" in (process / "cmdline").read_bytes():
-                found.append(int(process.name))
-    return found
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from modelfs import libc
 from modelfs.units import GIB, KIB
 
 K = TypeVar("K", bound=Hashable)
@@ -41,7 +42,7 @@ class Journal:
     def __init__(self, descriptor: int | None = None) -> None:
         """Continue the journal in `descriptor`, or begin one."""
         if descriptor is None:
-            descriptor = os.memfd_create("modelfs-journal")
+            descriptor = libc.memfd("modelfs-journal")
             os.ftruncate(descriptor, _LOGS[1] + _LOG_SIZE)
             os.write(descriptor, _MAGIC)
         self.descriptor = descriptor

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 MNT_FORCE, MNT_DETACH = 1, 2
@@ -50,3 +51,14 @@ def cpu_seconds(pid: int) -> float:
     if error := _libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))
     return time.clock_gettime(clock.value)
+
+
+def workers_of(pid: int) -> list[int]:
+    """A daemon's TLS workers."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+            if parent == str(pid) and b"tls_worker" in (process / "cmdline").read_bytes():
+                found.append(int(process.name))
+    return found

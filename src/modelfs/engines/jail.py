@@ -29,6 +29,7 @@ _MS_NOSUID_NODEV, _MS_BIND, _MS_REC, _MS_PRIVATE = 6, 1 << 12, 1 << 14, 1 << 18
 _AT_FDCWD, _AT_RECURSIVE, _ATTR_RDONLY = -100, 0x8000, 1
 _PR_SET_PDEATHSIG, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 1, 24, 38
 _SYS_MOUNT_SETATTR, _SYS_LANDLOCK_CREATE, _SYS_LANDLOCK_RESTRICT = 442, 444, 446
+_SYS_PIDFD_OPEN = 434  # conda's Python has no os.pidfd_open
 _SCOPE_ABSTRACT_SOCKETS = 1
 _CAPABILITY_VERSION = 0x20080522
 _AF_INET, _SOCK_DGRAM, _SIOCSIFFLAGS, _IFF_UP = 2, 2, 0x8914, 1
@@ -116,9 +117,9 @@ def _supervise() -> None:
             _call("unshare", _NEWUSER | _NEWNS | _NEWPID | _NEWIPC)
             _map_user("self", uid, gid)
         _call("mount", None, "/", None, _MS_REC | _MS_PRIVATE, None)
-    supervisor = os.pidfd_open(os.getpid())
+    supervisor = _call("syscall", _SYS_PIDFD_OPEN, os.getpid(), 0)
     init = _fork(lambda: _init(plan, supervisor))
-    select.select([_DAEMON, os.pidfd_open(init)], [], [])
+    select.select([_DAEMON, _call("syscall", _SYS_PIDFD_OPEN, init, 0)], [], [])
     os.kill(init, signal.SIGKILL)
     os.waitpid(init, 0)  # returns only once its namespace is empty
 

@@ -10,15 +10,13 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from modelfs import mounts
+from modelfs import libc, mounts
 from modelfs.errors import BadInput, Busy, ModelfsError
 
 READ_AHEAD = 2 << 20
 
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOATIME = 1, 2, 4, 1024
 _MNT_FORCE, _MNT_DETACH, _UMOUNT_NOFOLLOW = 1, 2, 8
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def prepare(point: Path) -> None:
@@ -55,17 +53,20 @@ def mount(point: Path, source: str) -> int:
     )
     flags = ctypes.c_ulong(_MS_RDONLY | _MS_NOSUID | _MS_NODEV | _MS_NOATIME)
     kind = mounts.FS_TYPE.encode()
-    if _libc.mount(source.encode(), bytes(point), kind, flags, options.encode()) == 0:
-        return device
-    code = ctypes.get_errno()
-    os.close(device)
-    if code != errno.EPERM:
-        raise ModelfsError(f"cannot mount at {point}: {os.strerror(code)}")
-    return _mount_unprivileged(point, source)
+    try:
+        libc.call("mount", source.encode(), bytes(point), kind, flags, options.encode())
+    except OSError as error:
+        os.close(device)
+        if error.errno != errno.EPERM:
+            raise ModelfsError(f"cannot mount at {point}: {error.strerror}") from None
+        return _mount_unprivileged(point, source)
+    return device
 
 
 def unmount(point: Path) -> None:
-    if _libc.umount2(bytes(point), _MNT_FORCE | _MNT_DETACH | _UMOUNT_NOFOLLOW) != 0:
+    try:
+        libc.call("umount2", bytes(point), _MNT_FORCE | _MNT_DETACH | _UMOUNT_NOFOLLOW)
+    except OSError:
         _fusermount(["-u", "-z", "--", str(point)])
 
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from io import FileIO
 from typing import TYPE_CHECKING, Any
 
+from modelfs import libc
 from modelfs.origins import tls_worker
 from modelfs.origins.tls_worker import ANSWER, ORDER, READ, SHARED, UNTRUSTED, WRITE, Trust
 
@@ -113,7 +114,7 @@ class Pool:
 
     def _hand_over(self, tcp: socket.socket, message: bytes) -> _Socket | None:
         channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        shared = FileIO(os.memfd_create("modelfs-tls"), "r+")
+        shared = FileIO(libc.memfd("modelfs-tls"), "r+")
         with suppress(OSError):
             with theirs, self._lock:
                 shared.truncate(SHARED)

@@ -8,9 +8,10 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath
 
+from modelfs import libc
+
 _MAX_LINKS = 40
 _DIRENT = struct.Struct("=QqHB")
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager
@@ -63,9 +64,7 @@ def names_from(folder: int, position: int) -> Generator[tuple[str, int], None, N
     opened, buffer = reopen(folder, os.O_DIRECTORY), ctypes.create_string_buffer(1 << 15)
     try:
         os.lseek(opened, position, os.SEEK_SET)
-        while size := _libc.getdents64(opened, buffer, len(buffer)):
-            if size < 0:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        while size := libc.call("getdents64", opened, buffer, len(buffer)):
             records, at = buffer.raw, 0
             while at < size:
                 _, after, length, _ = _DIRENT.unpack_from(records, at)
