@@ -26,17 +26,28 @@ class Loader:
     """A process that has loaded the model once, and so has imported all that it takes."""
 
     worker: Worker
+    device: str | None
     checksum: int
 
+    @property
+    def title(self) -> str:
+        return f"from_pretrained into {self.device}" if self.device else "from_pretrained"
+
     def seconds(self, name: str | Path, cache: Path | None = None) -> float:
-        timing = self.worker.run("from_pretrained", name, cache)
+        timing = self.worker.run("from_pretrained", name, self.device, cache)
         if timing.checksum != self.checksum:
             raise BenchmarkError(f"from_pretrained got wrong weights from {cache or name}")
         return timing.seconds
 
 
 def measure_by_name(
-    arena: Arena, size: int, shards: int, names: Sequence[str], links: Sequence[str], repeats: int
+    arena: Arena,
+    size: int,
+    shards: int,
+    names: Sequence[str],
+    links: Sequence[str],
+    repeats: int,
+    device: str | None,
 ) -> Iterator[Target]:
     with (
         tempfile.TemporaryDirectory(dir=arena.scratch) as root,
@@ -48,7 +59,7 @@ def measure_by_name(
         checksums = {pattern: load(source, pattern).checksum for pattern in ("read", "mmap")}
         files = sorted(file.name for file in source.glob("*.safetensors"))
         model = Model(repo, source, [source / name for name in files], checksums)
-        loader = Loader(worker, worker.run("from_pretrained", source).checksum)
+        loader = Loader(worker, device, worker.run("from_pretrained", source, device).checksum)
         for link in links:
             yield from _cold(arena, loader, model, link, names, repeats)
 
@@ -67,15 +78,15 @@ def _cold(
         if arena.has_time(name, times[name]):
             with start_cold(arena, model, link, name) as running:
                 times[name].append(_cold_seconds(loader, model, running))
-            progress(f"from_pretrained, cold, {case}, {name}: {times[name][-1]:.2f} s")
+            progress(f"{loader.title}, cold, {case}, {name}: {times[name][-1]:.2f} s")
     note = "The load and a sum of weights; the median, with the range. The peers load by path."
     rows = [(name, str(len(found)), spread(found)) for name, found in times.items()]
-    print_table(f"`from_pretrained`, cold, {case}", note, ("", "runs", "seconds"), rows)
+    print_table(f"{loader.title}, cold, {case}", note, ("", "runs", "seconds"), rows)
     ours = median(times.pop(MODELFS))
     if times:
         best = min(times, key=lambda name: median(times[name]))
         ratios = {best: median(times[best]) / ours}
-        yield lead_target(f"from_pretrained, cold, {case}", 1, "the fastest peer", ratios)
+        yield lead_target(f"{loader.title}, cold, {case}", 1, "the fastest peer", ratios)
 
 
 def _cold_seconds(loader: Loader, model: Model, running: Running) -> float:
@@ -87,7 +98,7 @@ def _cold_seconds(loader: Loader, model: Model, running: Running) -> float:
 
 def _warm(arena: Arena, loader: Loader, model: Model, plain: Path) -> Target:
     """In turns with a plain Hugging Face cache. The first load from each is not counted."""
-    progress(f"from_pretrained, warm, {model.title}")
+    progress(f"{loader.title}, warm, {model.title}")
     with arena.start(MODELFS, model) as running:
         assert running.daemon
         running.daemon.cli("prefetch", model.repo)
@@ -101,10 +112,10 @@ def _warm(arena: Arena, loader: Loader, model: Model, plain: Path) -> Target:
                 times[cache].append(loader.seconds(model.repo, cache))
     local, ours = map(median, times.values())
     print_table(
-        f"`from_pretrained`, warm, {model.title}",
+        f"{loader.title}, warm, {model.title}",
         f"Milliseconds for the load, by name and offline, and a sum of weights; median of {TURNS}.",
         ("a local cache", "hub/"),
         [(f"{1000 * local:.0f}", f"{1000 * ours:.0f}")],
     )
-    subject = f"from_pretrained, warm, {model.title}"
+    subject = f"{loader.title}, warm, {model.title}"
     return lead_target(subject, MIN_SPEED_RATIO, "a local cache", {"by name": local / ours})

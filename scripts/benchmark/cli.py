@@ -143,6 +143,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"repeat a peer's case even once it has taken {PEER_SECONDS} s, and run those that "
         f"one connection for each file holds up for over {HOPELESS_SECONDS} s",
     )
+    add("--device", help="where by-name loads to, such as cuda (default: the CPU)")
     add("--waiters", type=_positive, default=300, help="readers of one build (default: 300)")
     add("--models", type=_positive, default=1000, help="cached, for commands (default: 1000)")
     add("--tiny-files", type=_positive, default=5000, help="read in order (default: 5000)")

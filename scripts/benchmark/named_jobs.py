@@ -35,13 +35,15 @@ def fill_cache(repo: str, cache: str) -> Timing:
     return Timing(start, time.monotonic())
 
 
-def from_pretrained(name: str, cache: str | None = None) -> Timing:
-    """`name` is a repo in the cache, or a folder."""
+def from_pretrained(name: str, device: str | None, cache: str | None = None) -> Timing:
+    """`name` is a repo in the cache, or a folder. The sum waits for a GPU's copies."""
     import torch
     from transformers import AutoModel
 
     gc.collect()
     start = time.monotonic()
-    model = AutoModel.from_pretrained(name, cache_dir=cache, local_files_only=True)
+    model = AutoModel.from_pretrained(
+        name, cache_dir=cache, local_files_only=True, device_map=device
+    )
     total = sum(int(tensor.view(torch.int64).sum()) for tensor in model.state_dict().values())
     return Timing(start, time.monotonic(), total)

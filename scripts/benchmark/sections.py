@@ -107,7 +107,7 @@ SECTIONS = {
     ),
     "by-name": Section(
         lambda c: measure_by_name(
-            c.arena, c.size, c.shards, c.cold, c.options.links, c.options.repeats
+            c.arena, c.size, c.shards, c.cold, c.options.links, c.options.repeats, c.options.device
         ),
         Needs.EACH_SHAPE,
     ),
