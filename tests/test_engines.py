@@ -8,7 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.readers import MIB, as_user, content, eventually, fails, python, run, settled
+from tests.support.readers import (
+    MIB,
+    absent,
+    as_user,
+    content,
+    eventually,
+    fails,
+    python,
+    run,
+    settled,
+)
 from tests.support.recipes import UPPER, add, builds, recipe, states
 
 FILES = {"config.json": b"config", "model.safetensors": content(6 * MIB)}
@@ -161,7 +171,7 @@ def test_a_spec_outlives_rm_and_restarts_until_it_is_forgotten(mount, hub):
     assert builds(fs) == 2
     fs.cli("engine", "forget", path)
     fs.restart()
-    assert not path.exists() and states(fs) == {}
+    assert absent(path) and states(fs) == {}
 
 
 def test_force_builds_again_unless_the_engine_is_open(mount):

@@ -8,7 +8,17 @@ import pytest
 
 from tests.support.hub import Hang, Hub, Reset, Stall, Status, Trickle, make_certificate
 from tests.support.proxy import Proxy
-from tests.support.readers import MIB, content, eventually, fails, hashes, mapper, settled, sha
+from tests.support.readers import (
+    MIB,
+    absent,
+    content,
+    eventually,
+    fails,
+    hashes,
+    mapper,
+    settled,
+    sha,
+)
 
 WEIGHTS = content(30 * MIB + 1)
 FILES = {"config.json": b"{}", "tokenizer.json": content(3 * MIB), "model.safetensors": WEIGHTS}
@@ -37,7 +47,7 @@ def test_what_is_cached_needs_no_network(mount, hub, commit, outage):
     fs.start()
     for rev in ("main", commit, commit[:8]):
         load(fs, rev)
-        assert not (fs.model("acme/tiny", rev) / "adapter_config.json").exists()
+        assert absent(fs.model("acme/tiny", rev) / "adapter_config.json")
 
 
 def test_offline_mode_serves_the_cache_and_asks_nothing(mount, hub):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.readers import settled
+from tests.support.readers import absent, settled
 from tests.support.recipes import add, recipe
 from tests.test_import import QUICK, is_public, listed, read, write
 
@@ -30,7 +30,7 @@ def test_hub_stops_saying_that_a_file_is_missing_once_the_commit_is_whole(mount,
     assert missing.is_file()
     hub.start()
     fs.cli("refresh", "acme/tiny")
-    assert not missing.exists()
+    assert absent(missing)
 
 
 def test_a_load_by_name_begins_with_the_whole_commit(mount, hub, snapshot):

@@ -7,7 +7,7 @@ import pytest
 
 from modelfs.cli import reload
 from modelfs.errors import BadInput
-from tests.support.readers import MIB, content, fails
+from tests.support.readers import MIB, absent, content, fails
 from tests.support.recipes import add, recipe, states
 
 # A flag would beat the file.
@@ -44,7 +44,7 @@ def test_a_new_limit_applies_at_once_and_spares_what_is_open(mount):
 def test_recipes_come_change_and_go(mount):
     fs = mount(config="")
     link = fs.path / "engines/by-name/mine/acme/tiny/main/engine"
-    assert not link.exists()
+    assert absent(link)
     mine = recipe("mine", options={"size": "s"}, choices={"size": ["s", "m"]})
     fs.reload(mine)
     assert link.read_text() == "ABC"
@@ -102,7 +102,7 @@ def test_a_new_token_replaces_the_credential(mount, hub, tmp_path):
     fs = mount(start=False)
     fs.env["CREDENTIALS_DIRECTORY"] = str(fs.token_file.parent)
     fs.start()
-    assert not fs.model("acme/secret").exists()
+    assert absent(fs.model("acme/secret"))
     (token := tmp_path / "token").write_bytes("\ufeffhf_new\r\n".encode())
     assert fs.cli("reload", "--token-file", token).stdout == "changed: token\n"
     assert (fs.model("acme/secret") / "config.json").read_bytes() == b"secret"
@@ -115,7 +115,7 @@ def test_a_new_token_replaces_the_credential(mount, hub, tmp_path):
     token.write_bytes(b"")
     fs.cli("reload", "--token-file", token)
     hub.commit("acme/other", {"config.json": b"secret"}, private=True)
-    assert not fs.model("acme/other").exists() and "hf_new" not in fs.log()
+    assert absent(fs.model("acme/other")) and "hf_new" not in fs.log()
 
 
 def test_the_service_needs_no_token_file(monkeypatch, tmp_path):
@@ -123,4 +123,11 @@ def test_the_service_needs_no_token_file(monkeypatch, tmp_path):
     assert reload.read_token(token) == ""
     token.symlink_to("moved")
     with pytest.raises(BadInput, match="No such file"):
+        reload.read_token(token)
+
+
+def test_a_token_file_that_cannot_be_looked_at_clears_no_token(monkeypatch, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.setattr(reload, "TOKEN_FILE", token := tmp_path / "loop/token")
+    with pytest.raises(BadInput, match="Too many levels"):
         reload.read_token(token)

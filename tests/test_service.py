@@ -13,6 +13,7 @@ import pytest
 
 from modelfs import service
 from modelfs.errors import BadInput
+from tests.support.daemons import PREFIX, PYTHON
 
 CHECKOUT = Path(__file__).parent.parent
 SHIPPED_UNIT = CHECKOUT / "systemd/modelfs.service"
@@ -25,10 +26,10 @@ HIDES_THE_MOUNT = (
     *("LogNamespace", "DynamicUser"),
 )
 
-# Only /sys and /proc are shared writable. The system's Python is the one that any user can run.
+# Only /sys and /proc are shared writable.
 BUILD_HOST = """
 set -eu; umask 022
-root=$1 libraries=$2 source=$3
+root=$1 libraries=$2 source=$3 prefix=$4 python=$5
 mount -t tmpfs -o mode=755 host "$root"; cd "$root"
 mkdir -p usr etc dev proc sys run mnt var/cache var/log opt/libraries opt/source .upper .work
 mkdir -m 1777 tmp
@@ -40,7 +41,8 @@ mount -t overlay -o lowerdir=/etc,upperdir=.upper,workdir=.work etc etc
 mount --bind /proc proc
 mount --bind /sys sys
 mknod -m 666 dev/null c 1 3; mknod -m 666 dev/urandom c 1 9; mknod -m 666 dev/fuse c 10 229
-chroot . /usr/bin/python3 -m venv --without-pip /opt/venv
+mkdir -p ".$prefix"; mount --bind -o ro "$prefix" ".$prefix"
+chroot . "$python" -m venv --without-pip /opt/venv
 printf '/opt/source/src\\n/opt/libraries\\n' > "$(echo opt/venv/lib/*/site-packages)/paths.pth"
 exec chroot . sh -c 'echo ready; exec cat'
 """
@@ -79,9 +81,7 @@ class Host:
 def host(tmp_path):
     if os.geteuid() != 0:
         pytest.skip("only root can install a service")
-    if Path("/usr/bin/python3").resolve().name != "python{}.{}".format(*sys.version_info):
-        pytest.skip("the system's Python cannot load this environment's libraries")
-    arguments = [tmp_path / "host", sysconfig.get_path("purelib"), CHECKOUT]
+    arguments = [tmp_path / "host", sysconfig.get_path("purelib"), CHECKOUT, PREFIX, PYTHON]
     arguments[0].mkdir()
     with subprocess.Popen(
         ["unshare", "--mount", "--propagation=private", "sh", "-c", BUILD_HOST, "sh", *arguments],

@@ -13,6 +13,7 @@ from tests.support.ais import Ais, Stored
 from tests.support.mount import MountError
 from tests.support.readers import (
     MIB,
+    absent,
     as_user,
     content,
     eventually,
@@ -150,7 +151,7 @@ def test_endpoints_are_kept_apart_and_reloads_take_effect(mount, ais_bucket):
         second.buckets[ais_bucket.name] = {"key": Stored(b"other", 1, "")}
         fs = mount(config="")
         key = folder(fs, ais_bucket) / "key"
-        assert not key.exists()
+        assert absent(key)
         fs.reload(ais_bucket.config())
         assert key.read_bytes() == b"first"
         fs.reload(other.config())
@@ -252,7 +253,7 @@ def test_a_storm_of_failed_stats_costs_few_requests(mount, ais_bucket):
     top = folder(fs, ais_bucket) / "run"
     assert (top / "config.json").exists()
     ais_bucket.server.requests.clear()
-    assert not any((top / f"missing-{number % 40}").exists() for number in range(200))
+    assert all(absent(top / f"missing-{number % 40}") for number in range(200))
     assert len(ais_bucket.server.requests) <= 6
     assert fs.json("ls") == []
 
@@ -269,7 +270,7 @@ def test_what_is_cached_needs_no_store_and_an_outage_is_no_miss(mount, ais_bucke
     for _ in range(2):
         assert (top / "run/1/model.bin").read_bytes() == b"weights"
         assert sorted(os.listdir(top / "run/1")) == sorted(files)
-        assert not (top / "run/1/adapter_config.json").exists()
+        assert absent(top / "run/1/adapter_config.json")
         with fails(errno.EIO):
             (top / "late").stat()
         fs.restart()

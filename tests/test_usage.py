@@ -17,7 +17,17 @@ import pytest
 from modelfs import cli, mounts
 from modelfs.telemetry import events, files
 from tests.support.hub import Hang
-from tests.support.readers import MIB, NOBODY, content, eventually, python, run, settled, shards
+from tests.support.readers import (
+    MIB,
+    NOBODY,
+    absent,
+    content,
+    eventually,
+    python,
+    run,
+    settled,
+    shards,
+)
 from tests.support.recipes import UPPER, add, recipe
 from tests.support.telemetry import Metrics, cli_as, kept, load, printed
 
@@ -312,7 +322,7 @@ def test_a_stderr_that_nobody_reads_stops_nothing(mount, public_tmp):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
         fs = mount(command_prefix=["sh", "-c", 'exec "$@" 2>"$0"', fifo], config=metrics.setting)
         for number in range(4300):
-            assert not (fs.model("acme/one") / f"missing-{number}").exists()
+            assert absent(fs.model("acme/one") / f"missing-{number}")
         load(fs.model("acme/one"), WEIGHTS)
         assert rows(fs)["acme/one", None]["loads"] == 1
         assert metrics("telemetry_lost_total", at="stderr") > 0

@@ -64,7 +64,7 @@ def _hash_all(folder: Path) -> None:
         with path.open("rb", buffering=0) as file:
             hashlib.file_digest(file, "sha256")
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(os.process_cpu_count()) as pool:
         list(pool.map(digest, folder.iterdir()))
 
 

@@ -39,7 +39,7 @@ SETUPS = {  # and whether each is like a host with many cores
 
 def measure_lock(plain: Arena, model: Model, repeats: int) -> list[Target]:
     spy = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
-    if not spy or os.geteuid() or len(os.sched_getaffinity(0)) < 2:
+    if not spy or os.geteuid() or os.process_cpu_count() < 2:
         print("Measuring the interpreter lock takes py-spy, root and two cores.\n")
         return []
     rows, ceilings = [], {}

@@ -58,7 +58,7 @@ def print_machine(scratch: Path, rclone: str | None) -> None:
     if rclone:
         versions.append(_first_line(rclone, "version"))
     rows = [
-        ("CPU", f"{_cpu_name()}, {len(os.sched_getaffinity(0))} cores"),
+        ("CPU", f"{_cpu_name()}, {os.process_cpu_count()} cores"),
         ("memory", f"{memory / 2**30:.0f} GiB"),
         ("kernel", f"Linux {platform.release()}, {filesystem}, uid {os.geteuid()}"),
         ("versions", ", ".join(versions)),

@@ -56,7 +56,7 @@ class Thing:
 
     size: int
     build_seconds: float = 0
-    source: "Thing | None" = None
+    source: Thing | None = None
 
 
 class _Family:

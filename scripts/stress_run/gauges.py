@@ -47,7 +47,7 @@ class Rest:
     deleted: int  # bytes of the disk that are in no file of the folder
 
     @classmethod
-    def of(cls, fs: Mount) -> "Rest":
+    def of(cls, fs: Mount) -> Rest:
         status = fs.json("status")
         held = {name: status[name] for name in ("reserved", "open_files")}
         held |= {"transfers": len(status["transfers"]), "unanswered": unanswered(fs)}

@@ -27,7 +27,7 @@ def _default_cache_dir() -> Path:
 
 def _default_tls_workers() -> int:
     """With few cores the lock is not the limit, and a worker would only add a copy."""
-    cores = len(os.sched_getaffinity(0))
+    cores = os.process_cpu_count() or 1
     return min(8, cores // 2) if cores >= 4 else 0
 
 

@@ -33,7 +33,7 @@ class Digest(str):
     __slots__ = ()
 
     @classmethod
-    def of(cls, kind: Kind, hexdigest: str, size: int) -> "Digest":
+    def of(cls, kind: Kind, hexdigest: str, size: int) -> Digest:
         text = f"{kind}-{hexdigest}-{size}"
         if not PATTERN.fullmatch(text) or size > MAX_SIZE:
             raise Corrupt("an invalid hash or size")

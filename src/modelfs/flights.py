@@ -1,16 +1,13 @@
 """Shares one piece of background work among all who ask for it, and lets it outlive them."""
 
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Generic, TypeVar
 
 import trio
 
 from modelfs.errors import ModelfsError, as_error
 
-T = TypeVar("T")
 
-
-class Flight(Generic[T]):
+class Flight[T]:
     outcome: T | ModelfsError
 
     def __init__(self) -> None:
@@ -23,7 +20,7 @@ class Flight(Generic[T]):
         return self.outcome
 
 
-class Flights(Generic[T]):
+class Flights[T]:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._flights: dict[Hashable, Flight[T]] = {}

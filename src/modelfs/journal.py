@@ -11,15 +11,12 @@ import struct
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, KeysView
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
 from modelfs import libc
 from modelfs.units import GIB, KIB
-
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
 # Notes may gain fields that have defaults. Any other change needs a new number, and with it
 # an upgrade makes a new mount.
@@ -62,11 +59,11 @@ class Journal:
     def is_readable(descriptor: int) -> bool:
         return os.pread(descriptor, len(_MAGIC), 0) == _MAGIC
 
-    def notes(self, name: str, kind: type[V]) -> "Notes[Any, V]":
+    def notes[V](self, name: str, kind: type[V]) -> Notes[Any, V]:
         with self._lock:
             return Notes(self, name, self._tables[name], kind)
 
-    def write(self, name: str, table: dict[K, bytes], key: K, value: object) -> None:
+    def write[K: Hashable](self, name: str, table: dict[K, bytes], key: K, value: object) -> None:
         body = _encode((name, key, value))
         record = len(body).to_bytes(4) + body
         with self._lock:
@@ -100,7 +97,7 @@ class Journal:
         self._memory.madvise(mmap.MADV_REMOVE, old + 2 * _SLACK, _LOG_SIZE - 2 * _SLACK)
 
 
-class Notes(Generic[K, V]):
+class Notes[K: Hashable, V]:
     """One table of the journal. Keys are numbers or text."""
 
     def __init__(self, journal: Journal, name: str, table: dict[K, bytes], kind: type[V]) -> None:

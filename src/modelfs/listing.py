@@ -92,7 +92,7 @@ class Listing:
         return msgspec.msgpack.encode(rows)
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Listing":
+    def unpack(cls, packed: bytes) -> Listing:
         rows = msgspec.msgpack.decode(zlib.decompress(packed), type=list[tuple[str, int, str]])
         return cls(Item(path, size, Digest(key) if key else None) for path, size, key in rows)
 

@@ -3,13 +3,9 @@
 import threading
 import time
 from collections.abc import Hashable
-from typing import Generic, TypeVar
-
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class Recent[K: Hashable, V]:
     def __init__(self, most: int = 4096) -> None:
         self._most = most
         self._putting = threading.Lock()  # threads may put and get

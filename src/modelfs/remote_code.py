@@ -16,7 +16,7 @@ def repos(config: bytes) -> set[str]:
     """Those in `auto_map`, whose values are `[repo--]module.Class` or lists of such."""
     try:
         values = json.loads(config)["auto_map"] if b'"auto_map"' in config else []
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except ValueError, LookupError, TypeError, RecursionError:
         return set()
     found = set()
     for value in values.values() if isinstance(values, dict) else [values]:

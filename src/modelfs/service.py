@@ -108,7 +108,7 @@ def _check_service_can_run() -> None:
         raise Denied(
             f"the user {NAME} could not run the modelfs of {sys.executable} ({problem})",
             "install it and its Python where every user can read them, "
-            "such as in a venv made by `/usr/bin/python3 -m venv /opt/modelfs`",
+            "such as in /opt/modelfs, by a Python outside any home folder",
         )
     if problem := _fails_unprivileged("import os; os.open('/dev/fuse', os.O_RDWR)"):
         raise Denied(

@@ -6,13 +6,11 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 from modelfs.errors import BadInput
 
 Value = str | int | float | bool
 Parser = Callable[[str], Value]
-N = TypeVar("N", int, float)
 
 _LONGEST_TEXT = 4096
 
@@ -87,7 +85,7 @@ def one_of(*choices: Value) -> Parser:
     return _OneOf(choices)
 
 
-def within(parse: Callable[[str], N], least: str, most: str) -> Callable[[str], N]:
+def within[N: (int, float)](parse: Callable[[str], N], least: str, most: str) -> Callable[[str], N]:
     def checked(text: str) -> N:
         if not parse(least) <= (value := parse(text)) <= parse(most):
             raise BadInput(f"{text!r} is out of range", f"use {least} to {most}")

@@ -11,16 +11,18 @@ from tests.support.readers import as_user
 
 KINDS = ("root", "service", "user")
 UID = 4242
+PYTHON = Path(sys.executable).resolve()  # outside any virtual environment
+PREFIX = PYTHON.parents[1]
 
 _SOURCE = Path(__file__).parents[2] / "src"
-_SYSTEM_PYTHON = Path("/usr/bin/python3")
 _CAPABILITY = ["--bounding-set=-all,+sys_admin", "--inh-caps=+sys_admin"]
 _SERVICE = [*_CAPABILITY, "--ambient-caps=+sys_admin", "--no-new-privs"]
 
-# The checkout may be in a closed folder, so other users get it at a path of their own.
+# The checkout and Python may be in closed folders, so other users get them at paths of their own.
 _SHARE = """
-mount --bind "$1" "$0/source"; mount --bind "$2" "$0/libraries"; shift 2
-PYTHONPATH="$0/source:$0/libraries" exec "$@"
+mount --bind "$1" "$0/source"; mount --bind "$2" "$0/libraries"; mount --bind "$3" "$0/python"
+shift 3
+PYTHONPATH="$0/source:$0/libraries" LD_LIBRARY_PATH="$0/python/lib" exec "$@"
 """
 
 
@@ -30,13 +32,12 @@ def python_as(kind: str, folder: Path) -> list[str]:
         pytest.skip("only root can act as other users")
     if kind == "root":
         return [sys.executable]
-    if _SYSTEM_PYTHON.resolve().name != "python{}.{}".format(*sys.version_info):
-        pytest.skip("the system's Python cannot load this environment's libraries")
-    for name in ("source", "libraries"):
+    for name in ("source", "libraries", "python"):
         (folder / name).mkdir(exist_ok=True)
-    share = ["sh", "-ec", _SHARE, str(folder), str(_SOURCE), sysconfig.get_path("purelib")]
+    shared = str(_SOURCE), sysconfig.get_path("purelib"), str(PREFIX)
+    share = ["sh", "-ec", _SHARE, str(folder), *shared]
     user = [*as_user(UID), *(_SERVICE if kind == "service" else [])]
-    return ["unshare", "--mount", *share, *user, str(_SYSTEM_PYTHON)]
+    return ["unshare", "--mount", *share, *user, str(folder / "python/bin" / PYTHON.name)]
 
 
 def hand_over(kind: str, folder: Path) -> None:

@@ -144,7 +144,7 @@ class Hub:
             self.requests.clear()
             self._sent.clear()
 
-    def _serve(self, route: Callable[["Hub", Request], Answer], exchange: Exchange) -> None:
+    def _serve(self, route: Callable[[Hub, Request], Answer], exchange: Exchange) -> None:
         exchange.rfile.read(int(exchange.headers.get("Content-Length", 0)))
         request = Request("other", exchange.command, exchange.path, exchange.headers)
         answer = route(self, request)

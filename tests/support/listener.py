@@ -17,7 +17,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     protocol_version = "HTTP/1.1"
 
-    def __init__(self, connection: socket.socket, listener: "Listener", down: threading.Event):
+    def __init__(self, connection: socket.socket, listener: Listener, down: threading.Event):
         self._serve = listener.serve
         self.down = down
         super().__init__(connection, (HOST, 0), listener)  # type: ignore[arg-type]

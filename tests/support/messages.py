@@ -34,5 +34,5 @@ class Answer:
     content: bool = False
 
     @classmethod
-    def whole(cls, status: int, headers: dict[str, str], body: bytes = b"") -> "Answer":
+    def whole(cls, status: int, headers: dict[str, str], body: bytes = b"") -> Answer:
         return cls(status, headers, body, range(len(body)))

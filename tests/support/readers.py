@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -57,6 +57,13 @@ def fails(code: int) -> Iterator[None]:
     with pytest.raises(OSError) as caught:
         yield
     assert errno.errorcode[caught.value.errno] == errno.errorcode[code]
+
+
+def absent(path: Path) -> bool:
+    """Unlike `not path.exists()`, this takes no other error for ENOENT."""
+    with suppress(FileNotFoundError):
+        return not path.stat()
+    return True
 
 
 def eventually(condition: Callable[[], object], seconds: float = 30) -> None:

@@ -28,7 +28,7 @@ class Blob:
     pointer_size: int = 0
 
     @classmethod
-    def of(cls, name: str, source: bytes | Path, algorithm: str) -> "Blob":
+    def of(cls, name: str, source: bytes | Path, algorithm: str) -> Blob:
         size = source.stat().st_size if isinstance(source, Path) else len(source)
         if size <= LFS_THRESHOLD and not name.endswith(LFS_SUFFIXES):
             content = source.read_bytes() if isinstance(source, Path) else source

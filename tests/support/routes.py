@@ -31,7 +31,7 @@ class Refusal(Exception):
         self.answer = _json({"error": message}, headers, status)
 
 
-def answer_api(hub: "Hub", request: Request) -> Answer:
+def answer_api(hub: Hub, request: Request) -> Answer:
     """Answer a request to the Hub's own host, and fill in its kind, repo and file."""
     try:
         answer = _route(hub, request)
@@ -43,7 +43,7 @@ def answer_api(hub: "Hub", request: Request) -> Answer:
     return answer
 
 
-def answer_cdn(hub: "Hub", request: Request) -> Answer:
+def answer_cdn(hub: Hub, request: Request) -> Answer:
     """Answer a request for a signed URL, and fill in its kind, repo and file."""
     signed, _, signature = request.path.partition("&Signature=")
     query = dict(parse_qsl(signed.partition("?")[2]))
@@ -61,7 +61,7 @@ def answer_cdn(hub: "Hub", request: Request) -> Answer:
     return _content(hub, request, commit.files[query["file"]], {})
 
 
-def _route(hub: "Hub", request: Request) -> Answer:
+def _route(hub: Hub, request: Request) -> Answer:
     path, _, query = request.path.partition("?")
     for kind, pattern in _API_ROUTES.items():
         if match := pattern.fullmatch(path):
@@ -103,7 +103,7 @@ def _route(hub: "Hub", request: Request) -> Answer:
     return _file(hub, request, repo, commit, request.file)
 
 
-def _token(hub: "Hub", request: Request) -> str | None:
+def _token(hub: Hub, request: Request) -> str | None:
     header = request.headers.get("Authorization")
     if header is None:
         return None
@@ -129,7 +129,7 @@ def _info(repo: Repo, commit: Commit) -> Answer:
 
 
 def _tree(
-    hub: "Hub", commit: Commit, masked: bool, folder: str, path: str, query: dict[str, str]
+    hub: Hub, commit: Commit, masked: bool, folder: str, path: str, query: dict[str, str]
 ) -> Answer:
     prefix = f"{folder}/" if folder else ""
     entries = [entry for entry in commit.tree(masked) if entry["path"].startswith(prefix)]
@@ -157,7 +157,7 @@ def _index_page(commit: Commit) -> Answer:
     return Answer.whole(200, {"Content-Type": "text/html"}, f"<html>{links}</html>".encode())
 
 
-def _file(hub: "Hub", request: Request, repo: Repo, commit: Commit, name: str) -> Answer:
+def _file(hub: Hub, request: Request, repo: Repo, commit: Commit, name: str) -> Answer:
     headers = {"X-Repo-Commit": commit.sha}
     blob = commit.files.get(name)
     if blob is None:
@@ -184,7 +184,7 @@ def _file(hub: "Hub", request: Request, repo: Repo, commit: Commit, name: str) -
     return _redirect(302, f"{hub.cdn_url}{signed}&Signature={_sign(signed)}", headers)
 
 
-def _content(hub: "Hub", request: Request, blob: Blob, headers: dict[str, str]) -> Answer:
+def _content(hub: Hub, request: Request, blob: Blob, headers: dict[str, str]) -> Answer:
     headers = {**headers, "ETag": blob.etag, "Content-Type": "application/octet-stream"}
     if not hub.ignore_range:
         headers["Accept-Ranges"] = "bytes"

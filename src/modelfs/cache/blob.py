@@ -45,7 +45,7 @@ class Blob:
         self.charged = charged  # bytes that count against the limit
 
     @classmethod
-    def partial(cls, digest: Digest, path: str, have: bytes) -> "Blob":
+    def partial(cls, digest: Digest, path: str, have: bytes) -> Blob:
         """`have` has one byte for each block."""
         blob = cls(digest, path)
         blob.have = bytearray(have)  # blocks that readers may see

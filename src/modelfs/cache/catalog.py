@@ -44,7 +44,7 @@ class Revision:
     size: int
     imported: str = ""  # "snapshot" or "folder", for as long as it cannot be had again
     packed: bytes | None = None  # the listing, once it has been read from the index
-    refs: set["Ref"] = field(default_factory=set)  # that lead here
+    refs: set[Ref] = field(default_factory=set)  # that lead here
 
     @property
     def repo(self) -> str:

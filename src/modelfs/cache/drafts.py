@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import NamedTuple
 
 from modelfs.cache.hashing import Stopped, Work
 from modelfs.digest import Digest
@@ -20,8 +20,6 @@ _FICLONE = 0x40049409
 _WRITE_BACK_EVERY = 16 * MIB
 _OF_THE_CACHE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 Outcome = Digest | Corrupt  # the latter for a fault of one file alone
 
@@ -78,7 +76,7 @@ class Drafts:
             return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
 
 
-def _attempt(step: Callable[[*Arguments], T], *arguments: *Arguments) -> T | Corrupt:
+def _attempt[*Arguments, T](step: Callable[[*Arguments], T], *arguments: *Arguments) -> T | Corrupt:
     try:
         return step(*arguments)
     except Corrupt as fault:

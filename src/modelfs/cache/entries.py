@@ -25,7 +25,7 @@ class Entry:
     seconds: float | None = None  # that it took to build; an engine is only of use whole
     saved: float = 0  # the last use that the index has
     files: dict[Digest, None] = field(default_factory=dict)  # least recently opened first
-    holds: set["Hold"] = field(default_factory=set)
+    holds: set[Hold] = field(default_factory=set)
     imported: bool = False  # and so cannot be had again
     whole: bool | None = None  # whether an engine has all its files; None until somebody asks
 

@@ -2,13 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
-
-Owner = TypeVar("Owner")
-File = TypeVar("File", bound=Hashable)
 
 
-def choose(
+def choose[Owner, File: Hashable](
     groups: Iterable[tuple[Owner, Sequence[File]]],
     need: int,
     size: Callable[[File], int],

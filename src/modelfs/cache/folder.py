@@ -40,7 +40,7 @@ def claim(folder: Path) -> Iterator[None]:
             except OSError as error:
                 if error.errno not in _UNWRITABLE or not (folder / "FORMAT").exists():
                     raise
-        except (filelock.Timeout, BlockingIOError):
+        except filelock.Timeout, BlockingIOError:
             raise Busy(
                 f"another modelfs daemon uses the cache {folder}", "stop it, or pass --cache-dir"
             ) from None

@@ -5,16 +5,13 @@ They keep their priority: one that was starved while it had the interpreter lock
 
 import os
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import trio
 
 from modelfs.digest import Digest
 from modelfs.scratch import scratch
 
-T = TypeVar("T")
-
-WORKERS = 2 * len(os.sched_getaffinity(0)) + 2  # so that the cores stay busy while some wait
+WORKERS = 2 * (os.process_cpu_count() or 1) + 2  # so that the cores stay busy while some wait
 
 _threads = trio.CapacityLimiter(WORKERS)
 
@@ -30,7 +27,7 @@ class Work:
         self.done = 0  # bytes
         self._stopped = False
 
-    async def run(self, function: Callable[[], T]) -> T:
+    async def run[T](self, function: Callable[[], T]) -> T:
         """When it is cancelled, the thread ends at its next chunk, and is not waited for."""
         try:
             return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=_threads)

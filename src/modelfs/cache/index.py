@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 
@@ -24,7 +24,6 @@ from modelfs.errors import ModelfsError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _RETRY = 5  # seconds between tries at a disk that takes no writes
 # Together these keep the write-ahead log within the slack that the budget leaves for it.
@@ -95,7 +94,7 @@ class Index:
         self._close_file()
         self._memory.close()
 
-    async def _ask(self, work: Callable[[], T]) -> T:
+    async def _ask[T](self, work: Callable[[], T]) -> T:
         done: Future[T] = Future()
 
         def job() -> None:

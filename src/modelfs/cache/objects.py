@@ -1,15 +1,13 @@
 """The stores' objects that the catalog has, by path, and what their folders were seen to hold."""
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 from modelfs.cache.index import Index
 
-T = TypeVar("T")
 Path = tuple[str, ...]
 
 
-class ObjectIndex(Generic[T]):
+class ObjectIndex[T]:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._versions: dict[Path, list[T]] = {}

@@ -52,7 +52,7 @@ class Store:
         found, prefix = list(filter(PATTERN.fullmatch, names(self._whole))), f"{self._whole}/"
         digests = list(map(Digest, found))
         costs = [disk_cost(int(name.rpartition("-")[2])) for name in found]
-        blobs = map(Blob, digests, map(prefix.__add__, found), costs)
+        blobs = map(Blob, digests, map(prefix.__add__, found), costs, strict=True)
         self.blobs.update(zip(digests, blobs, strict=True))
         self.used = sum(costs)
         for digest in self.condemned & self.blobs.keys():

@@ -6,9 +6,7 @@ most for each second saved goes first. Models come back at one rate, so they go 
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import NamedTuple
 
 ABANDONED = 30 * 24 * 3600  # idle for this many seconds, an entry goes first whatever it cost
 
@@ -19,7 +17,7 @@ class Facts(NamedTuple):
     seconds: float  # to get it back
 
 
-def order(items: Iterable[T], now: float, facts: Callable[[T], Facts]) -> list[T]:
+def order[T](items: Iterable[T], now: float, facts: Callable[[T], Facts]) -> list[T]:
     """First to go first. What has no size or no measured time counts as the quickest."""
     known = [(item, facts(item)) for item in items]
     quickest = max((_rate(each) for _, each in known), default=0) or 1

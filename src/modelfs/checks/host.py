@@ -38,8 +38,7 @@ def fuse() -> Check:
 def no_pyfuse3(error: ImportError) -> ModelfsError:
     return ModelfsError(
         f"mounting needs pyfuse3, which cannot be loaded ({error})",
-        "run `apt install fuse3 libfuse3-dev pkg-config gcc python3-dev`, "
-        "then `pip install pyfuse3`",
+        "run `apt install fuse3 libfuse3-dev pkg-config gcc`, then `pip install pyfuse3`",
     )
 
 

@@ -51,7 +51,7 @@ def check(gate: Callable[[], Gate] = Gate, repo: str | None = None) -> list[Chec
     return [reached, Check("token", "ok", found, f"for gated and private ones, {SET_TOKEN}")]
 
 
-def _ask(gate: Gate, repo: str) -> "httpx2.Response":
+def _ask(gate: Gate, repo: str) -> httpx2.Response:
     import httpx2  # the daemon starts without it
 
     url = f"{gate.endpoint}/api/models/{repo}"

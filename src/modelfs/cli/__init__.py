@@ -65,7 +65,7 @@ def main() -> None:
             sys.stdout.flush()
     except BrokenPipeError:
         _end_by(signal.SIGPIPE)
-    except (KeyboardInterrupt, click.Abort):
+    except KeyboardInterrupt, click.Abort:
         _end_by(signal.SIGINT)
     gc.freeze()  # spares the exit a last collection
     sys.exit(code)

@@ -17,13 +17,13 @@ def parse_target(context: click.Context, _: click.Parameter, text: str) -> targe
     return None if context.resilient_parsing else targets.parse(text)
 
 
-def complete_target(context: click.Context, _: object, word: str) -> "list[CompletionItem]":
+def complete_target(context: click.Context, _: object, word: str) -> list[CompletionItem]:
     from modelfs.cli import completion
 
     return completion.targets(context.command_path, word)
 
 
-def complete_recipe(_: click.Context, __: object, word: str) -> "list[CompletionItem]":
+def complete_recipe(_: click.Context, __: object, word: str) -> list[CompletionItem]:
     from modelfs.cli import completion
 
     return completion.recipes(word)

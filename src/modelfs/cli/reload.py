@@ -29,6 +29,15 @@ def reload(token_file: str | None, as_json: bool) -> None:
 
 def read_token(file: Path) -> str:
     """The unit names its token file whether or not there is one. Any other must exist."""
-    if file == TOKEN_FILE and not (file.is_symlink() or file.exists()):
+    if file == TOKEN_FILE and _is_absent(file):
         return ""
     return text_files.read(file, "a token")[1]
+
+
+def _is_absent(file: Path) -> bool:
+    """`exists` also denies a file that may not be looked at."""
+    try:
+        file.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

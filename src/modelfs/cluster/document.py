@@ -37,7 +37,7 @@ class Section:
     def names(self) -> set[str]:
         return set(self._values)
 
-    def section(self, key: str) -> "Section":
+    def section(self, key: str) -> Section:
         return Section(self._get(key), key)
 
     def text(self, key: str) -> str:

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -21,8 +21,6 @@ _STATUS_SECONDS = 60
 _FIRST_TRIES = 3
 _LONGEST_PAUSE = 30  # under Slurm, each look is a job
 _NO_SUCH_PROGRAM = 127
-
-T = TypeVar("T")
 
 
 class Tier(msgspec.Struct):
@@ -49,7 +47,7 @@ class _Failure(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Answer(Generic[T]):
+class Answer[T]:
     value: T
     document: Any  # all that the node printed
 
@@ -118,7 +116,7 @@ class Fleet:
             return "modelfs"
         return shlex.join([sys.executable, "-P", "-m", "modelfs"])  # which may not be on PATH
 
-    def _ask(
+    def _ask[T](
         self,
         names: Sequence[str],
         command: str,
@@ -141,7 +139,7 @@ def _publishers(states: dict[str, Answer[Status]]) -> list[list[str]]:
     return [[name for name in nodes if nodes[name]] for nodes in tiers.values() if len(nodes) > 1]
 
 
-def _answer(output: shell.Output, kind: type[T]) -> Answer[T]:
+def _answer[T](output: shell.Output, kind: type[T]) -> Answer[T]:
     if output.code == _NO_SUCH_PROGRAM:
         remedy = "install modelfs there, or name it as `program` under `modelfs`"
         raise ModelfsError(output.failure().cause, remedy)

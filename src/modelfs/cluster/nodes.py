@@ -3,17 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from modelfs.cluster import shell
 from modelfs.errors import ModelfsError
 
 AT_ONCE = 128
 
-T = TypeVar("T")
-U = TypeVar("U")
 
-Results = dict[str, T | ModelfsError]
+type Results[T] = dict[str, T | ModelfsError]
 
 
 class Nodes(Protocol):
@@ -44,7 +42,7 @@ class Direct:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def each(results: Mapping[str, T | ModelfsError], step: Callable[[T], U]) -> Results[U]:
+def each[T, U](results: Mapping[str, T | ModelfsError], step: Callable[[T], U]) -> Results[U]:
     """Take the nodes that have not failed one step further."""
     after: Results[U] = {}
     for name, result in results.items():
@@ -55,5 +53,5 @@ def each(results: Mapping[str, T | ModelfsError], step: Callable[[T], U]) -> Res
     return after
 
 
-def succeeded(results: Results[T]) -> dict[str, T]:
+def succeeded[T](results: Results[T]) -> dict[str, T]:
     return {name: got for name, got in results.items() if not isinstance(got, ModelfsError)}

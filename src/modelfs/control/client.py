@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import msgspec
 
@@ -17,7 +17,6 @@ from modelfs.errors import BadInput, ModelfsError, NoDaemon
 SILENCE_TIMEOUT = 30
 RESENDS = 5  # a request may be what kills the daemon
 
-T = TypeVar("T")
 
 _PEER_CREDENTIALS = struct.Struct("iII")
 _START = "start it with `systemctl start modelfs` or `modelfs mount MOUNTPOINT`"
@@ -28,7 +27,7 @@ class Client:
     mount: mounts.MountInfo
     patience: float | None = None  # seconds of silence, if not the usual
 
-    def call(
+    def call[T](
         self,
         request: messages.Request,
         answer: type[T],
@@ -114,7 +113,7 @@ class Client:
                 connection.sendall(request[sent:])
                 with connection.makefile("rb") as lines:
                     yield from (line for line in lines if line.endswith(b"\n"))
-        except (ConnectionResetError, BrokenPipeError):
+        except ConnectionResetError, BrokenPipeError:
             return
         except ConnectionRefusedError:
             cause = f"{daemon} is not running, or is in another network namespace"

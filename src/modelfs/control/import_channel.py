@@ -21,7 +21,7 @@ class Channel:
     def __init__(self, descriptors: list[int]) -> None:
         try:
             self._socket = trio.socket.fromfd(descriptors[0], socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        except (IndexError, OSError):
+        except IndexError, OSError:
             raise BadInput("the request came without its socket") from None
         self._turn = trio.Lock()
 

@@ -160,7 +160,7 @@ def _arrange_mounts(plan: Plan) -> None:
         try:
             # Neither O_PATH nor mount(2) sends a request to a FUSE mount at the end of the path.
             found = os.open(source if kind in _BINDS else path, os.O_PATH | os.O_NOFOLLOW)
-        except (FileNotFoundError, PermissionError):  # the builder could not reach it either
+        except FileNotFoundError, PermissionError:  # the builder could not reach it either
             continue
         steps.append((kind, path, f"/proc/self/fd/{found}" if kind in _BINDS else source, writable))
     for kind, path, source, _ in steps:

@@ -97,7 +97,7 @@ class Planner:
         changes = spec.tools.changes(await self._toolbox.tools(recipe))
         try:
             allowed = {key: recipe.parse(key, spell(spec.options[key])) for key in recipe.options}
-        except (BadInput, KeyError):
+        except BadInput, KeyError:
             allowed = None
         if allowed != spec.options:
             changes.append("the recipe takes other options")

@@ -66,7 +66,7 @@ class Sharing:
             while not await lease.take() and (waited := time.monotonic() - began) < longest:
                 await trio.sleep(poll_interval(waited, urgent=True))
             return await self._take(engine, shelf)
-        except (NoSpace, Busy):
+        except NoSpace, Busy:
             raise
         except ModelfsError as error:
             shelf.complain(error)

@@ -16,7 +16,7 @@ class Tools(msgspec.Struct, frozen=True):
     cpu: str
     gpu: str | None
 
-    def changes(self, now: "Tools") -> list[str]:
+    def changes(self, now: Tools) -> list[str]:
         found = ["the recipe has changed"] if now.recipe != self.recipe else []
         for what in ("builder", "cpu", "gpu"):
             if (old := getattr(self, what)) != (new := getattr(now, what)):

@@ -34,7 +34,7 @@ class OpenNode:
             self.file = blob.open()
             self.source = blob
 
-    def note(self) -> "NodeNote":
+    def note(self) -> NodeNote:
         return NodeNote(self.backing, self.unchecked, self.spoiled, self.bad_pages)
 
 

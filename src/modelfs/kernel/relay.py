@@ -176,7 +176,7 @@ class Relay:
                 self._ours.send(request[:length])
         except Stale:
             self.reply(unique, error=errno.ESTALE)
-        except (trio.RunFinishedError, ConnectionError):
+        except trio.RunFinishedError, ConnectionError:
             self._keep(unique, opcode, request[:length])  # the next thread overwrites the inbox
             raise trio.RunFinishedError from None
         except Exception as error:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from modelfs.origins.hub_api import Api
 
 __all__ = ["Head", "Hub"]
-
-T = TypeVar("T")
 
 
 class Hub:
@@ -42,17 +40,17 @@ class Hub:
         """Its branches and tags."""
         return await self._call(lambda api: api.ref_names(repo))
 
-    async def _call(self, request: Callable[["Api"], T]) -> T:
+    async def _call[T](self, request: Callable[[Api], T]) -> T:
         self.gate.check_online()
         api = self._api or await self._in_thread(self._load)  # which is no wait for the Hub
         with trio.move_on_after(self._config.open_timeout + 2 * self._config.read_timeout):
             return await self._in_thread(partial(request, api))
         raise Unavailable("the Hub's answer does not end", CHECK_NETWORK)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def _in_thread[T](self, work: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
-    def _load(self) -> "Api":
+    def _load(self) -> Api:
         """At first need, since a start is a pause for readers and cached ones need no client."""
         with self._loading:
             if not self._api:

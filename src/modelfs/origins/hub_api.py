@@ -32,7 +32,7 @@ class Api:
         try:
             info = self._api.model_info(name, revision=rev)
             valid = names.is_repo_id(info.id) and names.is_commit(info.sha or "")
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError, LookupError, TypeError, AttributeError:
             valid = False
         if not valid or info.sha is None:
             raise Unavailable("the Hub's answer is not model info", CHECK_NETWORK)
@@ -44,7 +44,7 @@ class Api:
     def ref_names(self, repo: str) -> list[str]:
         try:
             refs = self._api.list_repo_refs(repo)
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError, LookupError, TypeError, AttributeError:
             raise Unavailable("the Hub's answer is not a list of refs", CHECK_NETWORK) from None
         return [str(ref.name) for ref in (*refs.branches, *refs.tags)]
 
@@ -60,7 +60,7 @@ class Api:
             return Listing(files)
         except Corrupt as error:
             found = error.cause
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except ValueError, LookupError, TypeError, AttributeError:
             found = "entries that are not those of a tree"
         raise Corrupt(f"the Hub's listing was refused: it has {found}", "check HF_ENDPOINT")
 

@@ -36,7 +36,7 @@ class HubFiles:
 
     def source(
         self, repo: str, commit: str, path: str, size: int, public: Digest | None = None
-    ) -> "HubFile":
+    ) -> HubFile:
         """`public` is the file's digest, if anybody may have the file."""
         url = f"{self.gate.endpoint}/{repo}/resolve/{commit}/{quote(path)}"
         return HubFile(self, url, size, public)
@@ -105,7 +105,7 @@ class HubFile:
             url, response = self._files.request("GET", location, headers, self._public)
         try:
             return Body(url, response, self._position(url, response, start, end, whole))
-        except (ModelfsError, RangeIgnored):
+        except ModelfsError, RangeIgnored:
             dispose(response)
             raise
 

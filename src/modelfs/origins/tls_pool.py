@@ -9,16 +9,14 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Buffer
 from contextlib import suppress
 from io import FileIO
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from modelfs import libc
 from modelfs.origins import tls_worker
 from modelfs.origins.tls_worker import ANSWER, ORDER, READ, SHARED, UNTRUSTED, WRITE, Trust
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer, WriteableBuffer
 
 IDLE = 60  # seconds, after which a worker closes a connection
 _SHARE = 2  # connections that each worker has before another is started
@@ -38,12 +36,12 @@ class _Socket(socket.socket):
     def settimeout(self, value: float | None) -> None:
         self._channel.settimeout(value)
 
-    def recv_into(self, buffer: "WriteableBuffer", nbytes: int = 0, flags: int = 0) -> int:
+    def recv_into(self, buffer: Buffer, nbytes: int = 0, flags: int = 0) -> int:
         view = memoryview(buffer)[: nbytes or None]
         self._channel.send(ORDER.pack(READ, min(len(view), SHARED)))
         return os.preadv(self._shared.fileno(), [view[: self.answer()]], 0)
 
-    def sendall(self, data: "ReadableBuffer", flags: int = 0) -> None:
+    def sendall(self, data: Buffer, flags: int = 0) -> None:
         view = memoryview(data).cast("B")
         while view:
             self._channel.send(

@@ -108,7 +108,7 @@ class _Connection:
                 done += self._tls.write(self._memory[done:size])
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as want:
                 self._wait(want)
-            except (ConnectionError, ssl.SSLEOFError):
+            except ConnectionError, ssl.SSLEOFError:
                 return 0
         return done
 

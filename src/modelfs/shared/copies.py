@@ -2,7 +2,7 @@
 
 import io
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Buffer
 
 import xxhash
 
@@ -14,9 +14,6 @@ from modelfs.origins.stores import ObjectInfo
 from modelfs.shared import layout
 from modelfs.shared.layout import SUM, SUMMED
 from modelfs.shared.shelf import Area
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 
 class Moot(Exception):
@@ -153,7 +150,7 @@ class _Summing(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Buffer) -> int:
         left = self._blob.digest.size - self._position
         view = memoryview(buffer)[: min(left, SUMMED - self._position % SUMMED)]
         if not view:

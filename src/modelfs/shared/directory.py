@@ -4,7 +4,6 @@ import time
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 import trio
 
@@ -17,8 +16,6 @@ from modelfs.recent import Recent
 from modelfs.shared import layout, pointers
 from modelfs.shared.layout import Pointer
 from modelfs.shared.shelf import Shelf, Shelves
-
-T = TypeVar("T")
 
 _SILENCE = 5  # seconds for which the Hub alone is waited for
 _SILENCE_AGAIN = 0.5  # once it has been found away
@@ -57,7 +54,7 @@ class Directory:
             return await shelf.ask(partial(_newest, shelf, name, "")) is not None
         return False
 
-    def _fly(
+    def _fly[T](
         self, flights: Flights[T], key: Hashable, ask: Callable[[], Awaitable[T]]
     ) -> Flight[T]:
         """The request goes on after the tier has answered, and so notices the Hub's return."""
@@ -74,7 +71,9 @@ class Directory:
 
         return flights.join(key, work)
 
-    async def _answer(self, flight: Flight[T], from_tier: Callable[[], Awaitable[T | None]]) -> T:
+    async def _answer[T](
+        self, flight: Flight[T], from_tier: Callable[[], Awaitable[T | None]]
+    ) -> T:
         """Whatever the Hub says counts, a refusal too."""
         with trio.move_on_after(_SILENCE_AGAIN if self._away else _SILENCE):
             with suppress(Offline, Unavailable):

@@ -1,7 +1,6 @@
 """The tier's keys and records. Pure. What older hosts would misread needs a new TIER_VERSION."""
 
 import hashlib
-from typing import TypeVar
 
 import msgspec
 import xxhash
@@ -17,8 +16,6 @@ MAX_RECORD = 128 * MIB
 SUMMED = MIB  # bytes of a file under each checksum
 SUM = 8  # bytes in a checksum
 
-R = TypeVar("R", bound=Struct)
-
 
 class Sums(Struct):
     """Written after its file, so a file that has none is not there yet."""
@@ -33,7 +30,7 @@ class Files(Struct):
     seconds: float = 0  # that the build took
 
     @classmethod
-    def of(cls, listing: Listing, seconds: float = 0) -> "Files":
+    def of(cls, listing: Listing, seconds: float = 0) -> Files:
         return cls({file.path: str(file.digest) for file in listing.files}, seconds)
 
     def listing(self, *kinds: str) -> Listing:
@@ -105,12 +102,12 @@ def encode(key: str, record: Struct) -> bytes:
     return _seal(key, text) + b"\n" + text
 
 
-def decode(key: str, data: bytes, kind: type[R]) -> R | None:
+def decode[R: Struct](key: str, data: bytes, kind: type[R]) -> R | None:
     """None for a record that is damaged, or belongs under another key."""
     seal, _, text = data.partition(b"\n")
     try:
         return msgspec.json.decode(text, type=kind) if seal == _seal(key, text) else None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 import trio
 from msgspec import Struct
@@ -15,12 +14,10 @@ from modelfs.errors import Corrupt, Denied, ModelfsError, NotFound, Unavailable,
 from modelfs.origins.stores import Store, client
 from modelfs.recent import Recent
 from modelfs.shared import layout
-from modelfs.shared.layout import R
 from modelfs.store_settings import SharedSettings
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _SLOW = 5  # seconds for an answer or a block, after which the origin is the better bet
 _REMEMBER_COMPLAINT = 60
@@ -31,7 +28,7 @@ _REMEMBER_TO_REPLACE = 86400
 class Area:
     """The tier's public or private half. These calls block."""
 
-    def __init__(self, shelf: "Shelf", private: bool) -> None:
+    def __init__(self, shelf: Shelf, private: bool) -> None:
         settings = shelf.settings
         self.shelf = shelf
         self.private = private
@@ -47,7 +44,7 @@ class Area:
         """The bucket, and the key in it."""
         return self.shelf.settings.bucket, "/".join(filter(None, [*self._top, key]))
 
-    def read(self, key: str, kind: type[R]) -> tuple[R | None, str | None]:
+    def read[R: Struct](self, key: str, kind: type[R]) -> tuple[R | None, str | None]:
         """A record and its version. One that is damaged has only a version."""
         try:
             data, version = self.store.get(*self.at(key), layout.MAX_RECORD)
@@ -95,7 +92,7 @@ class Shelf:
     def area(self, private: bool) -> Area:
         return self._areas[private]
 
-    async def ask(self, work: Callable[[], T], *, insist: bool = False) -> T:
+    async def ask[T](self, work: Callable[[], T], *, insist: bool = False) -> T:
         """Run a short call in a thread. `insist` is for a caller with nowhere else to go."""
         if self.outage and not insist:
             raise self.outage.with_traceback(None)
@@ -108,7 +105,7 @@ class Shelf:
         except Exception as error:
             raise self.note(as_error(error)) from None
 
-    async def search(
+    async def search[T](
         self, private: bool, look: Callable[[Area], T | None], *, insist: bool = False
     ) -> T | None:
         """What is public may serve a private repo, never the reverse."""

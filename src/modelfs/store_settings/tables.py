@@ -201,7 +201,7 @@ def _endpoint(text: str) -> str:
         parts = urlsplit(header_text(text))
         default = {"http": 80, "https": 443}[parts.scheme]
         valid = parts.hostname and parts.port != 0 and not (parts.query or parts.fragment)
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         valid = False
     if not valid or " " in text:
         raise BadInput("it is not a URL", "write one like https://store.example.com:9000")

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Literal, ParamSpec, Protocol
+from typing import Literal, Protocol
 
 from modelfs.digest import Digest
 from modelfs.errors import ModelfsError, by_name
@@ -18,7 +18,6 @@ from modelfs.telemetry.settings import is_tracking
 
 log = logging.getLogger(__name__)
 
-P = ParamSpec("P")
 
 TRACKING = is_tracking()
 _SHORTEST_WAIT = 0.001  # seconds; a call that is done sooner had its bytes at hand
@@ -33,7 +32,7 @@ class Content(Protocol):
     def present(self) -> int: ...
 
 
-def harmless(work: Callable[P, None]) -> Callable[P, None]:
+def harmless[**P](work: Callable[P, None]) -> Callable[P, None]:
     """Its first fault is logged, and none reaches the caller."""
     failed = False
 

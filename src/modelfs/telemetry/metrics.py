@@ -11,7 +11,7 @@ from modelfs import errors
 
 Labels = tuple[str, ...]
 
-ALL: list["Metric"] = []
+ALL: list[Metric] = []
 
 
 class Metric:

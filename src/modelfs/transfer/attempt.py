@@ -11,7 +11,7 @@ from modelfs.units import KIB
 
 _STEP = 32 * BLOCK
 _INLINE = 64 * KIB  # just written, and quicker to hash than to hand to a thread
-_hashing = trio.CapacityLimiter(os.cpu_count() or 1)
+_hashing = trio.CapacityLimiter(os.process_cpu_count() or 1)
 
 
 class Attempt:

@@ -4,7 +4,6 @@ import heapq
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeVarTuple
 
 import trio
 
@@ -22,8 +21,6 @@ from modelfs.transfer.job import Job
 from modelfs.transfer.meter import Meter
 from modelfs.transfer.route import Route
 from modelfs.transfer.throttle import Throttle
-
-Ts = TypeVarTuple("Ts")
 
 MAX_JOBS = 128  # each has a thread and a buffer
 MAX_BACKGROUND = 512  # files
@@ -97,7 +94,7 @@ class Scheduler:
             if rate := self._meter.note(self.filler.fetched, self._running >= self._connections):
                 self.cache.budget.link_rate = rate
 
-    def _guard(self, download: Download, step: Callable[[*Ts], None], *arguments: *Ts) -> None:
+    def _guard[*Ts](self, download: Download, step: Callable[[*Ts], None], *arguments: *Ts) -> None:
         """A fault in one download is that download's alone."""
         try:
             step(*arguments)

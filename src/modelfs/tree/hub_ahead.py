@@ -32,7 +32,7 @@ def _process(thread: int) -> _Process | None:
     try:
         group = processes.status(thread)["Tgid"]
         return group, Path(f"/proc/{group}/stat").read_bytes().rpartition(b")")[2].split()[19]
-    except (KeyError, OSError):
+    except KeyError, OSError:
         return None
 
 

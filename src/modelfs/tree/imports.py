@@ -126,7 +126,7 @@ class Imports:
                 if revision.imported == "snapshot" and not self._asked.get(revision.key):
                     try:
                         await self.confirm(revision)
-                    except (Offline, Unavailable):
+                    except Offline, Unavailable:
                         break
                     except ModelfsError:
                         continue

@@ -47,7 +47,7 @@ class Page(NamedTuple):
     cursor: object = None  # asks for the next page; None after the last
 
     @classmethod
-    def of(cls, names: list[str]) -> "Page":
+    def of(cls, names: list[str]) -> Page:
         return cls([Child(name) for name in names])
 
 

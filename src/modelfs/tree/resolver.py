@@ -70,7 +70,7 @@ class Resolver:
             self._fresh.put((name.lower(), names.DEFAULT_REV), head, _REMEMBER_HEAD)
         except NoSuchRevision:
             pass
-        except (Offline, Unavailable):
+        except Offline, Unavailable:
             if not await self._directory.has_repo(name):
                 raise
         self._existing.put(name.lower(), True, 3600)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 import trio
 
@@ -14,8 +13,6 @@ from modelfs.origins.stores.protocol import no_such_key
 from modelfs.recent import Recent
 from modelfs.store_settings import StoreSettings
 from modelfs.tree.store_folder import Seen
-
-T = TypeVar("T")
 
 _THREADS = 16
 _SHORT_WAIT = 1.5  # seconds; what is cached opens this late at worst, however the store is doing
@@ -30,7 +27,7 @@ class Calls:
         self._threads = trio.CapacityLimiter(_THREADS)
         self._slow = False
 
-    async def ask(self, bucket: str, request: Callable[[Store], T]) -> T:
+    async def ask[T](self, bucket: str, request: Callable[[Store], T]) -> T:
         if fault := self.faults.get(bucket):
             raise fault.with_traceback(None)
         try:
@@ -47,7 +44,7 @@ class Calls:
             self.faults.put(bucket, error, _REMEMBER_FAULT)
             raise
 
-    async def briefly(self, flight: Flight[T]) -> T | None:
+    async def briefly[T](self, flight: Flight[T]) -> T | None:
         """None if it takes long. Once one has, nobody waits until the store has answered."""
         with trio.move_on_after(0 if self._slow else _SHORT_WAIT):
             return await flight.result()

@@ -113,7 +113,7 @@ class Folder:
         return msgspec.msgpack.encode((origin, self._infos())) if self.whole else None
 
     @classmethod
-    def unpack(cls, packed: bytes | None, origin: str) -> "Folder":
+    def unpack(cls, packed: bytes | None, origin: str) -> Folder:
         """All of it is due to be asked for again."""
         with suppress(msgspec.DecodeError):
             source, infos = msgspec.msgpack.decode(packed or b"", type=_Saved)

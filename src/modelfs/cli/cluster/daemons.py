@@ -1,7 +1,5 @@
 """The commands that ask each node's daemon."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import click

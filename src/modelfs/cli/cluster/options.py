@@ -1,7 +1,5 @@
 """Which cluster a command means, and how it reaches the nodes."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os

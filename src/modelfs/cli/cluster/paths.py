@@ -1,7 +1,5 @@
 """The commands for files and folders on the nodes."""
 
-from __future__ import annotations
-
 import os
 from typing import TYPE_CHECKING, BinaryIO
 

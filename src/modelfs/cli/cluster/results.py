@@ -1,9 +1,7 @@
 """A command's results, node by node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,10 +12,7 @@ if TYPE_CHECKING:
     from modelfs.cluster.nodes import Results
 
 
-T = TypeVar("T")
-
-
-def report(
+def report[T](
     results: Results[T],
     as_json: bool,
     header: Sequence[str],

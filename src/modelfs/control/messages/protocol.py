@@ -1,12 +1,8 @@
 """What every exchange has, whatever its subject."""
 
-from typing import Generic, TypeVar
-
 from msgspec import Struct
 
 MAX_REQUEST = 1 << 20
-
-T = TypeVar("T")
 
 
 class Tagged(Struct, tag=True):
@@ -22,7 +18,7 @@ class Progress(Tagged):
     total: int
 
 
-class Done(Tagged, Generic[T]):
+class Done[T](Tagged):
     result: T
 
 

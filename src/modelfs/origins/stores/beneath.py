@@ -56,7 +56,7 @@ def reopen(found: int, flags: int = os.O_RDONLY) -> int:
     return os.open(f"/proc/self/fd/{found}", flags)
 
 
-def names_from(folder: int, position: int) -> Generator[tuple[str, int], None, None]:
+def names_from(folder: int, position: int) -> Generator[tuple[str, int]]:
     """Each name in a folder from a position on, and the position after it.
 
     `os.scandir` cannot resume, so each page of a huge folder would read all before it.

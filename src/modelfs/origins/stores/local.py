@@ -203,7 +203,7 @@ class _Reading:
 def _in_our_words() -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise no_such_key() from None
     except OSError as error:
         cause = f"cannot use the store's folder: {error.strerror}"

@@ -50,7 +50,7 @@ class Login:
                 self._found = self._found or self._find()
             if self._found:
                 return self._found.get_frozen_credentials()
-        except (BotoCoreError, ClientError, OSError):
+        except BotoCoreError, ClientError, OSError:
             pass
         whose = f"the AWS profile {profile}" if profile else "this machine's role"
         raise Denied(f"the daemon can get no credentials from {whose}", "check it with the AWS CLI")

@@ -45,7 +45,7 @@ class Answer:
     def drop(self) -> None:
         dispose(self.response)
 
-    def expect(self, statuses: Collection[int] = (200,)) -> "Answer":
+    def expect(self, statuses: Collection[int] = (200,)) -> Answer:
         if self.status not in statuses:
             self.drop()
             raise refusal(self.status)
@@ -130,7 +130,7 @@ def understanding(what: str) -> Iterator[None]:
     """For parsing an answer, which may be some other server's."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, SyntaxError):
+    except ValueError, LookupError, TypeError, SyntaxError:
         raise Unavailable(f"the store's answer is not {what}", CHECK_STORE) from None
 
 
