@@ -156,7 +156,7 @@ def test_safetensors_from_the_shards_of_a_real_model(hub, mount, tmp_path):
     content = {
         "config.json": source / "config.json",
         "pytorch_model-00001-of-00002.bin": pickled(parts[0]),
-        "pytorch_model-00002-of-00002.bin": pickled(parts[1], _use_new_zipfile_serialization=False),
+        "pytorch_model-00002-of-00002.bin": pickled(parts[1]),
         "pytorch_model.bin.index.json": b"{}",
         "training_args.bin": b"not weights",
     }
@@ -208,6 +208,12 @@ def test_safetensors_refuses_what_is_not_whole_weights(hub, mount, name, value, 
     hub.commit("acme/bad", {name: pickled(value)})
     said = failure(mount(), "safetensors", "acme/bad")
     assert words in said and "the pickle ran" not in said
+
+
+def test_safetensors_names_the_format_that_torch_no_longer_loads(hub, mount):
+    old = pickled({"w": torch.ones(1)}, _use_new_zipfile_serialization=False)
+    hub.commit("acme/old", {"pytorch_model.bin": old})
+    assert "torch before 2.16" in failure(mount(), "safetensors", "acme/old")
 
 
 @pytest.mark.parametrize(

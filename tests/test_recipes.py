@@ -1,5 +1,6 @@
 """Recipes: their tables, their options, and the files that they take."""
 
+import os
 import sys
 import tomllib
 
@@ -143,7 +144,7 @@ def test_a_built_in_is_the_same_recipe_wherever_it_is_installed():
         assert there[name].identity == here[name].identity and "/" not in here[name].identity
         assert there[name].argv("m", "o", {})[0] == there[name].version[0] == "/{x}/bin/python"
     assert there["trtllm"].options["max_seq_len"] == 99
-    assert {sys.prefix, sys.base_prefix} <= {*here["trtllm"].reads}
+    assert {sys.prefix, os.path.realpath(sys.base_prefix)} <= {*here["trtllm"].reads}
 
 
 def test_a_recipe_like_a_built_in_can_follow_another():

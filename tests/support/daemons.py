@@ -22,7 +22,7 @@ _SERVICE = [*_CAPABILITY, "--ambient-caps=+sys_admin", "--no-new-privs"]
 _SHARE = """
 mount --bind "$1" "$0/source"; mount --bind "$2" "$0/libraries"; mount --bind "$3" "$0/python"
 shift 3
-PYTHONPATH="$0/source:$0/libraries" LD_LIBRARY_PATH="$0/python/lib" exec "$@"
+PYTHONPATH="$0/source:$0/libraries" LD_LIBRARY_PATH="${LD_LIBRARY_PATH:-$0/python/lib}" exec "$@"
 """
 
 

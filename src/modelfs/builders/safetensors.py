@@ -86,6 +86,11 @@ def _load(file: Path) -> Tensors:
     try:
         loaded = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError as error:
+        if "zipfile format" in str(error):
+            sys.exit(
+                f"{file.name} is not in the format of PyTorch 1.6 and later, the only one that"
+                " this torch loads safely; if you trust the model, build with torch before 2.16"
+            )
         named = re.search(r"GLOBAL (\S+)", str(error))
         content = f"it calls {named[1]}" if named else "it is not a plain pickle of tensors"
         sys.exit(f"{file.name} cannot be loaded with weights_only: {content}")
