@@ -33,10 +33,13 @@ def draw_chart(results: Results, file: Path) -> None:
         raise BenchmarkError(
             f"nothing to draw: run cold or warm with the {PATTERN} pattern, modelfs and a peer"
         )
+    # A model with one panel would leave its row mostly empty.
+    models = {title: cases for title, cases in results.models.items() if len(cases) > 1}
+    models = models or results.models
     with style.context(["default", STYLE]):
-        figure = Figure((9, 1.7 * len(results.models)), layout="constrained")
-        rows = figure.subfigures(len(results.models), squeeze=False)[:, 0]
-        for row, (title, cases) in zip(rows, results.models.items(), strict=True):
+        figure = Figure((9, 1.7 * len(models)), layout="constrained")
+        rows = figure.subfigures(len(models), squeeze=False)[:, 0]
+        for row, (title, cases) in zip(rows, models.items(), strict=True):
             row.suptitle(
                 f"{title}, loaded by {PATTERN}, in GB/s", x=0.005, ha="left", weight="bold"
             )

@@ -15,7 +15,7 @@ from .results import PATTERN, WARM
 from .workers import BenchmarkError
 
 MIN_SPEED_RATIO = 0.95
-MAX_COPIES = 1.1
+COPIES_WITHIN = 0.1  # of one; far fewer means that something else left the page cache
 FIRST_READS = 3
 FIRST_LEAD, LATER_LEAD = 2, 5  # over rclone, without passthrough
 PAIR_NOTE = "GB/s through the mount / on local disk: medians, with the number of turns."
@@ -61,7 +61,10 @@ def measure_warm(
     return [
         speed_target(f"warm speed, {model.title}", ours.pairs),
         Target(
-            f"copies in RAM, {model.title}", "1", f"{ours.copies:.2f}", ours.copies < MAX_COPIES
+            f"copies in RAM, {model.title}",
+            "1",
+            f"{ours.copies:.2f}",
+            abs(ours.copies - 1) < COPIES_WITHIN,
         ),
         *served,
     ]
