@@ -2,13 +2,13 @@
 
 import errno
 import os
-import sys
 import time
 
 import pytest
 
 from tests.support.readers import MIB, eventually, fails, python, run
 from tests.support.recipes import UPPER, add, builds, recipe, states
+from tests.support.tampering import failing
 
 HALF = 'echo half > "$2/partial"; echo last words'
 FAULTS = {
@@ -76,18 +76,11 @@ def test_a_build_that_open_files_crowd_out_is_enospc_until_they_close(mount, hub
     assert len(os.listdir(path)) == pieces + 1 and builds(fs) == 2
 
 
-STUCK_STAGING = """
-import runpy, sys
-from modelfs.engines import outputs
-def clear(work):
-    raise OSError(16, "Device or resource busy")
-outputs.clear, sys.argv = clear, sys.argv[3:]
-runpy.run_module("modelfs", run_name="__main__")
-"""
-
-
-def test_a_staging_folder_that_cannot_be_cleared_fails_no_build_and_holds_nothing(mount):
-    fs = mount(config=recipe("upper"), command_prefix=[sys.executable, "-c", STUCK_STAGING])
+def test_a_staging_folder_that_cannot_be_cleared_fails_no_build_and_holds_nothing(mount, tmp_path):
+    (stuck := tmp_path / "stuck").touch()
+    fs = mount(
+        config=recipe("upper"), command_prefix=failing("engines.outputs.clear", stuck, errno.EBUSY)
+    )
     assert (add(fs, "upper") / "engine").read_bytes() == b"CONFIG"
     eventually(lambda: fs.json("status")["reserved"] == 0)
     assert "resource busy" in fs.log()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from modelfs import hub_layout, mounts, names
+from modelfs import hub_layout, links, mounts, names
 from modelfs.errors import BadInput
 
 SHORT_HASH = 12
@@ -24,7 +24,6 @@ _PAGES_OF_A_REV = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits
 _PAGES = (*_PAGES_OF_A_REV, "discussions")
 _STORE_SCHEMES = ("s3", "ais")  # each is also the name of its store
 _PATH = re.compile(r"/|(\.\.?|~)(/|$)")
-_MAX_LINKS = 40
 
 
 @dataclass(frozen=True)
@@ -80,19 +79,12 @@ def parse_name(text: str, endpoint: str = "") -> tuple[str, ...]:
 def in_mount(text: str) -> Target | None:
     """Follow links as far as a modelfs mount, and go by name inside it, where a stat may fetch."""
     try:
-        pending = list(reversed(Path(text).absolute().parts))
+        path = Path(text).absolute()
     except OSError as error:
         raise BadInput(f"cannot find the current folder: {error.strerror}") from None
-    here, links = Path("/"), 0
-    while pending:
-        part = pending.pop()
-        step = here.parent if part == ".." else here / re.sub("^/+", "/", part)
-        if _modelfs_holding(step) or not os.path.islink(step):
-            here = step
-        elif (links := links + 1) > _MAX_LINKS:
-            raise BadInput(f"{text} has too many levels of symbolic links")
-        else:
-            pending += reversed(step.readlink().parts)
+    here, _ = links.follow(path, lambda step: not _modelfs_holding(step), by_name=True)
+    if not here:
+        raise BadInput(f"{text} has too many levels of symbolic links")
     if not (mount := _modelfs_holding(here)):
         return None
     root = _components(mount.root.removesuffix("//deleted"))

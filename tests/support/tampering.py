@@ -29,6 +29,11 @@ def raising(target: str, trigger: Path) -> list[str]:
     return _prefix(target, "before", "raise", trigger)
 
 
+def failing(target: str, trigger: Path, code: int) -> list[str]:
+    """Likewise, with an OSError."""
+    return _prefix(target, "before", "raise", trigger, code)
+
+
 def held(target: str, trigger: Path) -> list[str]:
     """Calls wait for as long as the trigger exists."""
     return _prefix(target, "before", "hold", trigger)
@@ -56,9 +61,9 @@ def _prefix(*order: object) -> list[str]:
     return [sys.executable, "-c", _START, json.dumps(order, default=str)]
 
 
-def _raise(trigger: str) -> None:
+def _raise(trigger: str, code: int = 0) -> None:
     if os.path.exists(trigger):
-        raise ZeroDivisionError("injected")
+        raise OSError(code, os.strerror(code)) if code else ZeroDivisionError("injected")
 
 
 def _hold(trigger: str) -> None:

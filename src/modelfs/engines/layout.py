@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from modelfs import mounts
-from modelfs.engines.links import follow
+from modelfs.links import follow
 
 _MOST_NEIGHBOURS = 500
 

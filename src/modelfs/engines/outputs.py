@@ -8,9 +8,9 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from modelfs.engines.links import follow
 from modelfs.engines.walk import Found, walk
 from modelfs.errors import ModelfsError, printable
+from modelfs.links import follow
 
 _LONGEST_PATH = 1024  # bytes, so that it fits in PATH_MAX below the cache and below the mount
 _FILES_ONLY = "a builder may write only files, folders, and links to its own files"
