@@ -232,3 +232,15 @@ def test_the_server_learns_the_name_the_protocol_and_who_we_are(pool, certificat
         server.tls.sni_callback = lambda _, name, __: heard.append(name)
         get(client, f"https://localhost:{server.port}")
     assert heard == ["localhost", "http/1.1"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_private_authority_needs_no_key_usage(mount, tmp_path, workers):
+    """`openssl req -x509` makes such ones, which Python refuses by default."""
+    authority, authority_key = make_certificate(tmp_path)
+    (folder := tmp_path / "issued").mkdir()
+    with Hub(tls=make_certificate(folder, issuer=(authority, authority_key))) as hub:
+        hub.commit("acme/tiny", {"config.json": b"{}"})
+        env, config = {"REQUESTS_CA_BUNDLE": authority}, f"tls_workers = {workers}"
+        fs = mount(endpoint=hub.url, config=f'{config}\nopen_timeout = "3s"', env=env)
+        assert (fs.model("acme/tiny") / "config.json").read_bytes() == b"{}"

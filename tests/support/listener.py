@@ -106,11 +106,13 @@ def _bind(port: int) -> socket.socket:
     return bound
 
 
-def make_certificate(folder: Path) -> tuple[Path, Path]:
-    """Write a self-signed (certificate, key) for loopback. The certificate is its own CA file."""
+def make_certificate(folder: Path, issuer: tuple[Path, Path] | None = None) -> tuple[Path, Path]:
+    """Write a (certificate, key) for loopback. With no issuer, it is its own CA file."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
+    name = "issued" if issuer else "loopback"
     command = [
-        *("openssl", "req", "-x509", "-nodes", "-days", "2", "-subj", "/CN=loopback"),
+        *("openssl", "req", "-x509", "-nodes", "-days", "2", "-subj", f"/CN={name}"),
+        *(("-CA", str(issuer[0]), "-CAkey", str(issuer[1])) if issuer else ()),
         *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
         *("-addext", f"subjectAltName=IP:{HOST},DNS:localhost"),
         *("-keyout", str(key), "-out", str(certificate)),

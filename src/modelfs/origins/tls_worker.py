@@ -41,6 +41,8 @@ class Trust(NamedTuple):
     def context(self) -> ssl.SSLContext:
         """An OSError's `filename` says which file is at fault."""
         context, file = ssl.create_default_context(), self.bundle
+        # Many private authorities lack extensions that only this asks for; curl takes them too.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         try:
             if file:
                 context.load_verify_locations(file)
