@@ -21,9 +21,10 @@ def follow(
     while ahead:
         name = ahead.pop()
         step = here.parent if name == ".." else Path("/") if name[0] == "/" else here / name
-        if not ((looking := may_look(step)) or by_name) or hops > _MOST_LINKS:
+        allowed = may_look(step)
+        if hops > _MOST_LINKS or not (allowed or by_name):
             return None, links
-        if looking and (target := _target(step)):
+        if allowed and (target := _target(step)):
             links[step], hops = target, hops + 1
             ahead += reversed(Path(target).parts)
         else:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -61,9 +61,11 @@ def fails(code: int) -> Iterator[None]:
 
 def absent(path: Path) -> bool:
     """Unlike `not path.exists()`, this takes no other error for ENOENT."""
-    with suppress(FileNotFoundError):
-        return not path.stat()
-    return True
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return True
+    return False
 
 
 def eventually(condition: Callable[[], object], seconds: float = 30) -> None:
